@@ -1,0 +1,168 @@
+// The raw dispatcher ops. They write into tensors that Python has allocated, and trust no argument.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include "bindings/device.h"
+#include "bindings/protocol.h"
+#include "core/layout.h"
+#include "cpu/api.h"
+
+namespace safeops::bindings {
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+Dtype dtype_of(ScalarType type) {
+  switch (type) {
+    case ScalarType::Bool: return Dtype::kBool;
+    case ScalarType::Byte:
+    case ScalarType::Char: return Dtype::kInt8;
+    case ScalarType::UInt16:
+    case ScalarType::Short: return Dtype::kInt16;
+    case ScalarType::UInt32:
+    case ScalarType::Int: return Dtype::kInt32;
+    case ScalarType::UInt64:
+    case ScalarType::Long: return Dtype::kInt64;
+    case ScalarType::Half: return Dtype::kHalf;
+    case ScalarType::BFloat16: return Dtype::kBFloat16;
+    case ScalarType::Float: return Dtype::kFloat;
+    case ScalarType::Double: return Dtype::kDouble;
+    case ScalarType::ComplexHalf: return Dtype::kComplexHalf;
+    case ScalarType::ComplexFloat: return Dtype::kComplexFloat;
+    case ScalarType::ComplexDouble: return Dtype::kComplexDouble;
+    case ScalarType::Float8_e5m2: return Dtype::kFloat8E5M2;
+    case ScalarType::Float8_e4m3fn: return Dtype::kFloat8E4M3;
+    default: return Dtype::kOpaque;
+  }
+}
+
+// A storage can be shrunk under its tensors, as FSDP does between uses of a parameter.
+void require_storage(const Tensor& tensor, const View& view) {
+  if (view.numel() == 0) return;
+  int64_t last = tensor.storage_offset(), bytes = 0;
+  for (int dim = 0; dim < view.rank; ++dim) last += (view.sizes[dim] - 1) * view.strides[dim];
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  require(view.data != nullptr && (last + 1) * view.element_size <= bytes, "a tensor is larger than its storage");
+}
+
+View view_of(const Tensor& tensor, bool is_written) {
+  // A mutable pointer would make a copy-on-write tensor copy.
+  void* data = is_written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  const auto sizes = tensor.sizes();
+  const View view{static_cast<char*>(data), static_cast<int>(sizes.size()), sizes.data(), tensor.strides().data(),
+                  static_cast<int>(tensor.element_size())};
+  require_storage(tensor, view);
+  return view;
+}
+
+Request request_for(Action action, const Tensor& table, const Tensor& index, const Tensor& dense, int64_t dim,
+                    int64_t batch_dims, int64_t skipped, int64_t flags) {
+  const ScalarType type = table.scalar_type(), index_type = index.scalar_type();
+  require(dense.scalar_type() == type, "the source and the destination must have the same dtype");
+  require(index_type == ScalarType::Long || index_type == ScalarType::Int, "the index must be int32 or int64");
+  const bool gathers = action == Action::kGather;
+  return {action,
+          dtype_of(type),
+          view_of(table, !gathers && action != Action::kScan),
+          view_of(index, false),
+          view_of(dense, gathers),
+          dim,
+          batch_dims,
+          skipped,
+          (flags & kReportsIndices) != 0,
+          flags & kRejectsInfinity ? Finite::kAll : flags & kRejectsNan ? Finite::kNan : Finite::kOff,
+          (flags & kScansFirst) != 0,
+          (flags & kOrdered) != 0};
+}
+
+std::optional<int> common_device(const Tensor& first, const Tensor& second, const Tensor& third) {
+  const std::optional<int> device = cuda_device_of(first);
+  require(cuda_device_of(second) == device && cuda_device_of(third) == device, "all tensors must be on one device");
+  return device;
+}
+
+int64_t status_of(const std::optional<Fault>& fault) {
+  if (!fault) return kDone;
+  last_fault() = fault;
+  return kFaulted;
+}
+
+char* workspace_data(const Tensor& workspace, int device, size_t bytes) {
+  const View view = view_of(workspace, true);
+  require(cuda_device_of(workspace) == device && workspace.is_contiguous() &&
+              static_cast<size_t>(view.numel()) * view.element_size >= bytes &&
+              reinterpret_cast<uintptr_t>(view.data) % 16 == 0,
+          "the workspace does not fit this call");
+  return view.data;
+}
+
+int64_t execute(const Job& job, std::optional<int> device, int64_t flags, int64_t route,
+                const std::optional<Tensor>& workspace) {
+  if (!device) return status_of(cpu::run(job));
+  const cuda::Route unpacked{static_cast<uint64_t>(route) >> kContextShift,
+                             static_cast<int>(route & ((1 << kContextShift) - 1)), (flags & kCaptured) != 0};
+  int64_t status = kDone;
+  on_device(*device, [&](const cuda::Queue& queue) {
+    const size_t bytes = cuda::workspace_bytes(job);
+    if (job.problem.checks_anything() && !unpacked.is_captured && cuda::is_capturing(queue)) {
+      status = kCapturing;
+    } else if (bytes > 0 && !workspace) {
+      status = static_cast<int64_t>(bytes);
+    } else {
+      status = status_of(cuda::run(job, queue, unpacked, bytes > 0 ? workspace_data(*workspace, *device, bytes) : nullptr));
+    }
+  });
+  return status;
+}
+
+int64_t gather_into(Tensor out, Tensor table, Tensor index, int64_t dim, int64_t batch_dims, int64_t skipped,
+                    int64_t flags, int64_t route) {
+  const std::optional<int> device = common_device(out, table, index);
+  const Request request = request_for(Action::kGather, table, index, out, dim, batch_dims, skipped, flags & ~kScansFirst);
+  return execute(plan(request), device, flags, route, std::nullopt);
+}
+
+int64_t scatter_into(Tensor table, Tensor source, Tensor index, int64_t dim, int64_t batch_dims, int64_t skipped,
+                     int64_t flags, int64_t route, std::optional<Tensor> alpha, std::optional<Tensor> workspace) {
+  const std::optional<int> device = common_device(table, source, index);
+  const int64_t action = flags >> kActionShift;
+  require(action >= 0 && action < static_cast<int64_t>(Action::kGather), "no such action");
+  Request request = request_for(static_cast<Action>(action), table, index, source, dim, batch_dims, skipped, flags);
+  if (alpha) {
+    require(alpha->is_cpu() && alpha->numel() == 1 && alpha->scalar_type() == table.scalar_type(),
+            "alpha must be one element on the CPU, of the destination's dtype");
+    request.alpha = view_of(*alpha, false).data;
+  }
+  return execute(plan(request), device, flags, route, workspace);
+}
+
+template <class Library>
+void implement(Library& library) {
+  library.impl("gather_into", TORCH_BOX(&gather_into));
+  library.impl("scatter_into", TORCH_BOX(&scatter_into));
+}
+
+}  // namespace
+
+std::optional<Fault>& last_fault() {
+  thread_local std::optional<Fault> fault;
+  return fault;
+}
+
+// The extra level expands SAFEOPS_LIBRARY, which lets the simulator load beside the real build.
+#define SAFEOPS_DEFINE(name, library) STABLE_TORCH_LIBRARY(name, library)
+
+SAFEOPS_DEFINE(SAFEOPS_LIBRARY, library) {
+  library.def(
+      "gather_into(Tensor(a!) out, Tensor table, Tensor index, int dim, int batch_dims, int skipped, int flags, "
+      "int route) -> int");
+  library.def(
+      "scatter_into(Tensor(a!) table, Tensor source, Tensor index, int dim, int batch_dims, int skipped, int flags, "
+      "int route, Tensor? alpha=None, Tensor(b!)? workspace=None) -> int");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(SAFEOPS_LIBRARY, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(SAFEOPS_LIBRARY, CUDA, library) { implement(library); }
+
+}  // namespace safeops::bindings

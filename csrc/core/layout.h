@@ -1,0 +1,67 @@
+// Host code that turns tensor shapes into a Job, and regroups it for a kernel.
+#pragma once
+
+#include <string>
+
+#include "core/job.h"
+
+namespace safeops {
+
+inline void require(bool holds, const char* what) {
+  if (!holds) throw std::runtime_error(std::string("safeops: ") + what);
+}
+
+// A tensor, without torch. Strides count elements.
+struct View {
+  char* data;
+  int rank;
+  const int64_t* sizes;
+  const int64_t* strides;
+  int element_size;
+
+  int64_t byte_stride(int dim) const { return strides[dim] * element_size; }
+  int64_t numel() const;
+};
+
+// The index has the shape of `dense`, as in gather and scatter.
+inline constexpr int kByElement = -1;
+
+struct Request {
+  Action action;
+  Dtype dtype;
+  View table;
+  View index;
+  View dense;
+  int64_t dim;
+  // kByElement, or else the index picks whole slices, as in index_select and embedding: its shape
+  // takes the place of `dim`, after this many leading dimensions that it shares with the table.
+  int64_t batch_dims;
+  int64_t skipped = -1;
+  bool reports_indices = true;
+  Finite finite = Finite::kAll;
+  bool scans_first = false;
+  bool is_ordered = false;
+  const char* alpha = nullptr;  // one element in host memory
+};
+
+// Throws unless every access of the job stays inside the three tensors.
+Job plan(const Request& request);
+
+// The length of the innermost run of positions that share an index; 1 if there is none.
+int64_t row_width(const Problem& problem);
+bool has_contiguous_rows(const Problem& problem);
+// Whether rows split into aligned, contiguous units of this many bytes.
+bool splits_into(const Problem& problem, int64_t unit_bytes);
+// Makes each unit `elements` long, a divisor of row_width(problem).
+Problem fold(const Problem& problem, int64_t elements);
+// Keeps steps [begin, end) of one axis.
+Problem slice(const Problem& problem, int axis, int64_t begin, int64_t end);
+
+// Numbers the places that units can go to, as densely as the strides allow, for sorting.
+struct KeySpace {
+  int64_t bytes_per_key;
+  int64_t count;
+};
+KeySpace key_space(const Problem& problem);
+
+}  // namespace safeops

@@ -1,0 +1,73 @@
+// Exact accounts of offenders. Hot loops only keep a flag; once it is set, they walk the same
+// units again with the functions here.
+#pragma once
+
+#include <atomic>
+
+#include "core/problem.h"
+
+namespace safeops {
+
+struct Offender {
+  int64_t position;
+  int64_t index;  // the index at that position
+  Bits value;     // the non-finite element, if that is the offence
+};
+
+struct Tally {
+  int64_t count = 0;
+  Offender first{INT64_MAX, 0, {0, 0}};
+  int64_t lowest = INT64_MAX;
+  int64_t highest = INT64_MIN;
+
+  SAFEOPS_INLINE void add(const Offender& offender, int64_t times = 1) {
+    merge({times, offender, offender.index, offender.index});
+  }
+
+  SAFEOPS_INLINE void merge(const Tally& other) {
+    count += other.count;
+    if (other.first.position < first.position) first = other.first;
+    if (other.lowest < lowest) lowest = other.lowest;
+    if (other.highest > highest) highest = other.highest;
+  }
+};
+
+// In order of rank: a call reports the first kind that it found.
+enum Offence { kBadIndex, kBadValue, kOverflow, kOffences };
+
+struct Fault {
+  Offence offence;
+  Tally tally;
+  uint64_t ticket = 0;   // orders faults in time
+  uint64_t context = 0;  // Python's name for a deferred call
+  uint64_t repeats = 0;
+};
+
+inline uint64_t next_ticket() {
+  static std::atomic<uint64_t> last{0};
+  return last.fetch_add(1, std::memory_order_relaxed) + 1;
+}
+
+SAFEOPS_INLINE void tally_index(const Problem& problem, int64_t unit, Tally& tally) {
+  const int64_t index = problem.index.at(problem.locate(unit).index);
+  if (problem.rule.offends(index)) tally.add({unit * problem.unit.elements, index, {0, 0}}, problem.unit.elements);
+}
+
+// Looks at elements [begin, end) of one unit, on the side that the op reads.
+SAFEOPS_INLINE void tally_values(const Problem& problem, int64_t unit, int64_t begin, int64_t end, Tally& tally) {
+  const Offsets offsets = problem.locate(unit);
+  const int64_t index = problem.index.at(offsets.index);
+  if (!problem.rule.selects(index)) return;
+  const char* values = problem.reads_table ? problem.table + offsets.table + index * problem.indexed_stride
+                                           : problem.dense + offsets.dense;
+  const int64_t stride = problem.reads_table ? problem.unit.stride.table : problem.unit.stride.dense;
+#if defined(__CUDA_ARCH__)
+#pragma unroll 1
+#endif
+  for (int64_t element = begin; element < end; ++element) {
+    const Bits value = load_bits(values + element * stride, problem.element_size);
+    if (problem.finite.rejects(value)) tally.add({unit * problem.unit.elements + element, index, value});
+  }
+}
+
+}  // namespace safeops

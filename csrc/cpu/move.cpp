@@ -1,0 +1,124 @@
+// Gather, scatter without a reduction, and the scan that only looks.
+#include "cpu/kernels.h"
+
+namespace safeops::cpu {
+namespace {
+
+// One element at a time, at any stride.
+template <class Word>
+struct ElementCopier {
+  MagnitudeTest finite;
+  uint64_t seen = 0;
+
+  template <bool kWrites>
+  void copy(char* to, const char* from) {
+    const Word word = load<Word>(from);
+    seen |= finite.marks(word);
+    if constexpr (kWrites) store(to, word);
+  }
+  void clear(char* to) const { store(to, Word{}); }
+  bool saw_bad_value() const { return finite.fails(seen); }
+};
+
+// One contiguous row at a time, of any dtype: every step is a whole number of elements from its start.
+struct RowCopier {
+  using Vector = uint64_t __attribute__((vector_size(32)));
+
+  MagnitudeTest finite;
+  int64_t bytes;
+  Vector seen_wide{};
+  uint64_t seen = 0;
+
+  template <bool kWrites>
+  void copy(char* to, const char* from) {
+    int64_t done = 0;
+#pragma GCC unroll 2
+    for (; done + 32 <= bytes; done += 32) {
+      Vector vector;
+      std::memcpy(&vector, from + done, 32);
+      finite.mark(vector, seen_wide);
+      if constexpr (kWrites) std::memcpy(to + done, &vector, 32);
+    }
+    if (done == bytes) return;
+    copy_piece<kWrites, Bits>(to, from, done);
+    copy_piece<kWrites, uint64_t>(to, from, done);
+    copy_piece<kWrites, uint32_t>(to, from, done);
+    copy_piece<kWrites, uint16_t>(to, from, done);
+    copy_piece<kWrites, uint8_t>(to, from, done);
+  }
+
+  template <bool kWrites, class Word>
+  void copy_piece(char* to, const char* from, int64_t& done) {
+    if ((bytes & sizeof(Word)) == 0) return;
+    const Word word = load<Word>(from + done);
+    seen |= finite.marks(word);
+    if constexpr (kWrites) store(to + done, word);
+    done += sizeof(Word);
+  }
+
+  void clear(char* to) const { std::memset(to, 0, bytes); }
+  bool saw_bad_value() const { return finite.fails(seen | seen_wide[0] | seen_wide[1] | seen_wide[2] | seen_wide[3]); }
+};
+
+template <Action kAction, class Copier>
+struct Mover {
+  Copier copier;
+
+  void visit(char* table, char* dense) {
+    if constexpr (kAction == Action::kGather) {
+      copier.template copy<true>(dense, table);
+    } else {
+      copier.template copy<kAction == Action::kAssign>(table, dense);
+    }
+  }
+  void skip([[maybe_unused]] char* dense) {
+    if constexpr (kAction == Action::kGather) copier.clear(dense);
+  }
+  Findings findings() const { return {false, copier.saw_bad_value(), {}}; }
+};
+
+struct IndexScanner {
+  void visit(char*, char*) {}
+  void skip(char*) {}
+  Findings findings() const { return {}; }
+};
+
+template <Action kAction, class Kernel>
+Findings on_every_share(const Problem& problem, const Kernel& kernel) {
+  constexpr bool kWrites = kAction == Action::kAssign;
+  const int64_t tasks = kWrites ? writer_tasks(problem) : reader_tasks(problem);
+  return gather_findings(tasks, [&](int64_t task) {
+    return kernel(kWrites ? writer_share(problem, task, tasks) : reader_share(problem, task, tasks));
+  });
+}
+
+template <Action kAction>
+Findings move_as(const Problem& problem) {
+  if (has_contiguous_rows(problem)) {
+    const Problem rows = fold(problem, row_width(problem));
+    return on_every_share<kAction>(rows, [&](const Share& share) {
+      return vectorised([&] {
+        return walk<kAction != Action::kScan>(share, Mover<kAction, RowCopier>{{rows.finite, rows.unit_bytes()}});
+      });
+    });
+  }
+  Findings findings;
+  with_word(problem.element_size, [&](auto word) {
+    using Copier = ElementCopier<typename decltype(word)::type>;
+    findings = on_every_share<kAction>(
+        problem, [&](const Share& share) { return walk<false>(share, Mover<kAction, Copier>{{problem.finite}}); });
+  });
+  return findings;
+}
+
+}  // namespace
+
+Findings move(const Problem& problem, Action action) {
+  if (action == Action::kGather) return move_as<Action::kGather>(problem);
+  if (action == Action::kAssign) return move_as<Action::kAssign>(problem);
+  if (problem.finite.enabled()) return move_as<Action::kScan>(problem);
+  return on_every_share<Action::kScan>(fold(problem, row_width(problem)),
+                                       [](const Share& share) { return walk<false>(share, IndexScanner{}); });
+}
+
+}  // namespace safeops::cpu

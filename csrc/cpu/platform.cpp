@@ -1,0 +1,63 @@
+#include "cpu/platform.h"
+
+#include <torch/csrc/stable/c/shim.h>
+
+#include <cstdlib>
+#include <stdexcept>
+#include <string_view>
+
+#include "cpu/api.h"
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+namespace safeops::cpu {
+namespace {
+
+constexpr int64_t kBytesPerTask = 128 << 10;
+
+bool environment_says(const char* name, std::string_view value) {
+  const char* setting = std::getenv(name);
+  return setting != nullptr && setting == value;
+}
+
+}  // namespace
+
+int64_t task_count(int64_t bytes) {
+  uint32_t threads = 1;
+  if (bytes < 2 * kBytesPerTask || torch_get_num_threads(&threads) != AOTI_TORCH_SUCCESS) return 1;
+  return std::clamp<int64_t>(threads, 1, bytes / kBytesPerTask);
+}
+
+void run_tasks(int64_t tasks, void (*range)(int64_t, int64_t, void*), void* body) {
+  if (torch_parallel_for(0, tasks, 1, range, body) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("safeops: torch's thread pool failed");
+  }
+}
+
+bool has_avx2() {
+#if defined(__x86_64__)
+  // ATEN_CPU_CAPABILITY=default holds torch's own kernels to the baseline too.
+  static const bool has = __builtin_cpu_supports("avx2") && !environment_says("ATEN_CPU_CAPABILITY", "default");
+  return has;
+#else
+  return false;
+#endif
+}
+
+const char* instruction_set() { return has_avx2() ? "avx2" : "baseline"; }
+
+void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
+  static const bool is_refused = environment_says("SAFEOPS_HUGE_PAGES", "0");
+  if (is_refused) return;
+#if defined(MADV_HUGEPAGE)
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  const uintptr_t begin = (address + page - 1) / page * page, end = (address + bytes) / page * page;
+  // Only advice: a kernel without huge pages refuses it, and nothing changes.
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace safeops::cpu

@@ -1,0 +1,84 @@
+// Wide accesses and atomics. With the conversions in core/, this is all the code that depends on
+// __CUDA_ARCH__, and so all that the simulator cannot run as the GPU does.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "core/numbers.h"
+
+namespace safeops::cuda {
+
+template <class T, int kCount>
+struct Pack {
+  T values[kCount];
+};
+
+// Copying a struct lets the compiler split the access by field. These types keep it whole.
+template <size_t kBytes>
+using Access = std::conditional_t<
+    kBytes == 1, uint8_t,
+    std::conditional_t<kBytes == 2, uint16_t,
+                       std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>>;
+
+// The address is aligned to sizeof(T), or to 16 if that is less.
+template <class T>
+__device__ __forceinline__ T load_whole(const char* address) {
+  using Piece = Access<sizeof(T)>;
+  Pack<Piece, sizeof(T) / sizeof(Piece)> pieces;
+  for (size_t i = 0; i < sizeof(T) / sizeof(Piece); ++i) pieces.values[i] = reinterpret_cast<const Piece*>(address)[i];
+  return bit_cast<T>(pieces);
+}
+
+template <class T>
+__device__ __forceinline__ void store_whole(char* address, const T& value) {
+  using Piece = Access<sizeof(T)>;
+  const auto pieces = bit_cast<Pack<Piece, sizeof(T) / sizeof(Piece)>>(value);
+  for (size_t i = 0; i < sizeof(T) / sizeof(Piece); ++i) reinterpret_cast<Piece*>(address)[i] = pieces.values[i];
+}
+
+template <class T>
+struct AtomicType : Type<T> {};
+template <>
+struct AtomicType<uint64_t> : Type<unsigned long long> {};
+template <>
+struct AtomicType<Half> : Type<__half> {};
+template <>
+struct AtomicType<BFloat16> : Type<__nv_bfloat16> {};
+template <>
+struct AtomicType<Pack<Half, 2>> : Type<__half2> {};
+template <>
+struct AtomicType<Pack<BFloat16, 2>> : Type<__nv_bfloat162> {};
+
+// Returns what was there. If that goes unused, the compiler emits a reduction that does not wait.
+template <class T>
+__device__ __forceinline__ T fetch_add(char* address, T value) {
+  using Native = typename AtomicType<T>::type;
+  return bit_cast<T>(atomicAdd(reinterpret_cast<Native*>(address), bit_cast<Native>(value)));
+}
+
+// Adds each element atomically: 16 bytes in one instruction from sm_90 on, else 4 or 8 at a time.
+template <class T, int kCount>
+__device__ __forceinline__ void add_pack(char* address, const Pack<T, kCount>& pack) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if constexpr (sizeof(pack) == 16) {
+    const uint4 v = bit_cast<uint4>(pack);
+#define SAFEOPS_RED(type)                                                                                    \
+  asm volatile("red.global.add" type " [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)), \
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)                                                        \
+               : "memory")
+    if constexpr (std::is_same_v<T, float>) atomicAdd(reinterpret_cast<float4*>(address), bit_cast<float4>(v));
+    if constexpr (std::is_same_v<T, Half>) SAFEOPS_RED(".noftz.v4.f16x2");
+    if constexpr (std::is_same_v<T, BFloat16>) SAFEOPS_RED(".noftz.v4.bf16x2");
+#undef SAFEOPS_RED
+  } else
+#endif
+  {
+    using Piece = std::conditional_t<sizeof(T) == 2 && (kCount > 1), Pack<T, 2>, T>;
+    const auto pieces = bit_cast<Pack<Piece, sizeof(pack) / sizeof(Piece)>>(pack);
+    for (size_t i = 0; i < sizeof(pack) / sizeof(Piece); ++i) fetch_add(address + i * sizeof(Piece), pieces.values[i]);
+  }
+}
+
+}  // namespace safeops::cuda

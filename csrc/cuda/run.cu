@@ -1,0 +1,63 @@
+// Picks the kernels for a job, and the way that its faults come back.
+#include "cuda/channel.cuh"
+#include "cuda/kernels.cuh"
+
+namespace safeops::cuda {
+namespace {
+
+bool needs_sort(const Job& job) {
+  if (job.problem.units == 0) return false;
+  switch (job.action) {
+    case Action::kAssign: return job.is_ordered;
+    case Action::kSum: return !has_atomic_add(job.dtype) || (job.is_ordered && float_format(job.dtype).bits > 0);
+    case Action::kProduct: return true;
+    default: return false;
+  }
+}
+
+void enqueue(const Job& job, Launch launch, char* workspace) {
+  if (job.scans_first) {
+    move(job.problem, Action::kScan, launch);
+    launch.sink.follows_scan = true;
+  }
+  if (needs_sort(job)) return scatter_sorted(job, launch, workspace);
+  if (job.action == Action::kSum) return add_atomically(job, launch);
+  move(job.problem, job.action, launch);
+}
+
+// A misaligned access would end the context. Torch never allocates such a tensor, but can wrap one.
+void require_alignment(const Problem& problem) {
+  const auto address = [](const char* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+  if ((address(problem.table) | address(problem.dense)) % problem.element_size != 0 ||
+      address(problem.index.data) % (problem.index.is_64_bit ? 8 : 4) != 0) {
+    throw std::runtime_error("safeops: a CUDA tensor is not aligned to the size of its elements");
+  }
+}
+
+}  // namespace
+
+bool is_capturing(const Queue& queue) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(queue.stream), &status), "asking about the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+size_t workspace_bytes(const Job& job) { return needs_sort(job) ? sorted_workspace_bytes(job) : 0; }
+
+std::optional<Fault> run(const Job& job, const Queue& queue, const Route& route, char* workspace) {
+  if (job.problem.units == 0) return std::nullopt;
+  require_alignment(job.problem);
+  Channel& channel = Channel::of(queue.device);
+  const auto stream = static_cast<cudaStream_t>(queue.stream);
+  const Channel::Enqueue kernels = [&](Launch launch) { enqueue(job, launch, workspace); };
+  if (!job.problem.checks_anything()) {
+    channel.run_unchecked(stream, kernels);
+  } else if (route.context == 0) {
+    return channel.run_and_wait(stream, kernels);
+  } else {
+    channel.run_deferred(stream, route, kernels);
+  }
+  return std::nullopt;
+}
+
+}  // namespace safeops::cuda

@@ -1,0 +1,104 @@
+"""The exceptions, and their stored forms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+_JSON_FORMAT = 1
+
+
+class CallSite(NamedTuple):
+    """The line that called an op."""
+
+    filename: str
+    lineno: int
+
+
+class SafeOpsError(RuntimeError):
+    """A fault in the data that an op was given. docs/faults.md describes each field.
+
+    The fields default here, not in `__init__`, so that an exception pickled before a field existed
+    still has it, and so does one that a DataLoader rebuilt from its message alone.
+    """
+
+    op: str | None = None
+    argument: str | None = None
+    position: tuple[int, ...] | None = None
+    value: int | float | complex | None = None
+    valid: range | None = None
+    dim: int | None = None
+    count: int | None = None
+    total: int | None = None
+    lowest: int | None = None
+    highest: int | None = None
+    repeats: int = 0
+    device: torch.device | None = None
+    rank: int | None = None
+    phase: str | None = None
+    module: str | None = None
+    call_site: CallSite | None = None
+    hints: tuple[str, ...] = ()
+    others: tuple[SafeOpsError, ...] = ()
+
+    def __init__(self, message: str = "", **fields: Any) -> None:
+        super().__init__(message)
+        if unknown := fields.keys() - set(_FIELDS):
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
+        self.__dict__.update(fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fault as strict JSON: `json.dumps(fault.to_dict(), allow_nan=False)` works."""
+        fields = {name: _to_json(getattr(self, name)) for name in _FIELDS}
+        return {"format": _JSON_FORMAT, "type": type(self).__name__, "message": str(self), **fields}
+
+
+_FIELDS = tuple(SafeOpsError.__annotations__)
+
+
+class OutOfBoundsError(SafeOpsError, IndexError):
+    """An index is outside the dimension that it selects in."""
+
+
+class NonFiniteError(SafeOpsError, FloatingPointError):
+    """An op moved, summed or produced a NaN or an infinity."""
+
+
+class InvalidValueError(SafeOpsError, ValueError):
+    """A value breaks a rule of its argument, other than bounds and finiteness."""
+
+
+class ReplicaMismatchError(SafeOpsError):
+    """Replicas returned outputs that cannot be joined."""
+
+
+class SafeOpsWarning(RuntimeWarning):
+    """A fault under `on_fault="warn"`. `fault` holds its fields."""
+
+    fault: SafeOpsError | None = None
+
+
+# Pickles and tracebacks then use the public names, which never move.
+for _class in (CallSite, SafeOpsWarning, SafeOpsError, *SafeOpsError.__subclasses__()):
+    _class.__module__ = "safeops"
+
+
+def _to_json(value: Any) -> Any:
+    match value:
+        case float() if not math.isfinite(value):
+            return str(value)
+        case complex():
+            return {"real": _to_json(value.real), "imag": _to_json(value.imag)}
+        case range():
+            return {"start": value.start, "stop": value.stop}
+        case CallSite():
+            return value._asdict()
+        case tuple() | list():
+            return [_to_json(item) for item in value]
+        case torch.device():
+            return str(value)
+        case SafeOpsError():
+            return value.to_dict()
+    return value

@@ -1,0 +1,118 @@
+"""A fault as data, and the exception that it becomes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from safeops._faults.errors import CallSite, SafeOpsError
+from safeops._faults.place import Line, Place
+from safeops._faults.settings import Check
+
+
+class Finding(NamedTuple):
+    """What an op found, in its own terms."""
+
+    kind: type[SafeOpsError]
+    argument: str
+    position: tuple[int, ...]
+    value: int | float | complex
+    count: int  # type: ignore[assignment]
+    total: int
+    complaint: str  # follows the value in the headline, such as "outside [0, 5)"
+    notes: tuple[str, ...]
+    valid: range | None = None
+    dim: int | None = None
+    lowest: int | None = None
+    highest: int | None = None
+
+
+class Site(NamedTuple):
+    """Faults of one site are merged while they wait."""
+
+    op: str
+    phase: str
+    place: Place
+    device: torch.device
+
+    @classmethod
+    def of(cls, check: Check, place: Place, device: torch.device) -> Site:
+        return cls(check.op, check.phase, place, device)
+
+    @property
+    def call_site(self) -> CallSite | None:
+        return self.place.line and CallSite(self.place.line.filename, self.place.line.lineno)
+
+
+@dataclass
+class Fault:
+    site: Site
+    finding: Finding | None  # None if the call's shapes were forgotten before it ran
+    ticket: int
+    repeats: int = 0
+
+    def to_error(self, others: Sequence[Fault] = ()) -> SafeOpsError:
+        site, finding = self.site, self.finding
+        fields: dict[str, Any] = finding._asdict() if finding else {}
+        for name in ("kind", "complaint", "notes"):
+            fields.pop(name, None)
+        return (finding.kind if finding else SafeOpsError)(
+            "\n".join([self._headline(), *self._details(), *(f"  also: {other._summary()}" for other in others)]),
+            **fields,
+            op=site.op,
+            repeats=self.repeats,
+            device=site.device,
+            rank=_rank(),
+            phase=site.phase,
+            module=site.place.module and site.place.module.path,
+            call_site=site.call_site,
+            others=tuple(other.to_error() for other in others),
+        )
+
+    def _headline(self) -> str:
+        site, finding, rank = self.site, self.finding, _rank()
+        op = site.op if site.phase == "forward" else f"{site.op} (backward)"
+        where = f"on {site.device}" if rank is None else f"on {site.device} of rank {rank}"
+        if finding is None:
+            return f"{op}: a fault {where}; too many other calls came before it ran to say where in its arguments"
+        offender = f"{subscript(finding.argument, finding.position)} is {finding.value}"
+        return f"{op}: {', '.join(filter(None, [offender, finding.complaint, where]))}"
+
+    def _summary(self) -> str:
+        line = self.site.place.line
+        return f"{self._headline()}, at {_show(line)}" if line else self._headline()
+
+    def _details(self) -> list[str]:
+        line, user_line, module, _ = self.site.place
+        details = []
+        if module:
+            details.append(f"  in:   {module.path} ({module.description})" if module.path else f"  in:   {module.description}")
+        if line:
+            details.append(f"  at:   {_show(line)}")
+        if user_line:
+            details.append(f"  from: {_show(user_line)}")
+        notes = list(self.finding.notes) if self.finding else []
+        if self.repeats:
+            notes.append(f"{self.repeats:,} later {'call' if self.repeats == 1 else 'calls'} from here faulted too")
+        return details + [f"  note: {note}" for note in notes]
+
+
+def subscript(name: str, position: tuple[int, ...]) -> str:
+    return f"{name}[{', '.join(map(str, position))}]" if position else name
+
+
+def _rank() -> int | None:
+    distributed = torch.distributed
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
+
+
+def _show(line: Line) -> str:
+    try:
+        filename = line.filename.removeprefix(os.getcwd() + os.sep)
+    except OSError:  # the folder was deleted
+        filename = line.filename
+    return f"{filename}:{line.lineno} in {line.function}"

@@ -1,0 +1,117 @@
+"""Holds the faults that the host knows of, until each is raised, warned of or collected."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from safeops._faults.errors import CallSite, SafeOpsError, SafeOpsWarning
+from safeops._faults.fault import Fault, Site
+
+# "raise", "defer", "warn", or the depth of the collect() block that takes the fault.
+Destination = str | int
+Merged = dict[Site, Fault]
+
+logger = logging.getLogger("safeops")
+logger.addHandler(logging.NullHandler())
+
+collectors: list[Merged] = []
+_pending: Merged = {}
+_counts: Counter[CallSite | None] = Counter()
+_warned: set[tuple[str, CallSite | None]] = set()
+_lock = threading.RLock()
+
+
+def destination_for(on_fault: str) -> Destination:
+    destination = len(collectors) or on_fault
+    if destination not in ("raise", "warn") and torch.utils.data.get_worker_info() is not None:
+        return "raise"  # nobody would ask a DataLoader worker later
+    return destination
+
+
+def fault_counts() -> dict[CallSite | None, int]:
+    """How many calls have faulted at each call site of this process, in any mode.
+
+    Call `check()` first to include the calls that are still running on a GPU.
+    """
+    with _lock:
+        return dict(_counts)
+
+
+def error_to_raise(fault: Fault) -> SafeOpsError:
+    with _lock:
+        _counts[fault.site.call_site] += 1
+    return _logged(fault, logging.ERROR)
+
+
+def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
+    """Takes faults that are not raised on the spot, earliest first."""
+    to_warn_of = []
+    with _lock:
+        for fault, destination in faults:
+            call_site = fault.site.call_site
+            before = _counts[call_site]
+            _counts[call_site] = total = before + 1 + fault.repeats
+            if destination != "warn":
+                _merge(fault, _holder(destination))
+            elif (fault.site.op, call_site) not in _warned:
+                _warned.add((fault.site.op, call_site))
+                to_warn_of.append(_logged(fault, logging.WARNING))
+            elif len(str(total)) > len(str(before)):
+                logger.warning("%d faults so far at this call site. The latest:\n%s", total, fault.to_error())
+    # Last, because a warning filter may turn one into an exception.
+    for error in to_warn_of:
+        warning = SafeOpsWarning(str(error))
+        warning.fault = error
+        warnings.warn_explicit(warning, SafeOpsWarning, *(error.call_site or ("safeops", 0)))
+
+
+def take_pending() -> SafeOpsError | None:
+    """The earliest pending fault, with the rest as its `others`: one bad batch is one exception."""
+    with _lock:
+        faults = earliest_first(_pending)
+        error = faults[0].to_error(faults[1:]) if faults else None
+        _pending.clear()
+    return error
+
+
+def earliest_first(faults: Merged) -> list[Fault]:
+    return sorted(faults.values(), key=lambda fault: fault.ticket)
+
+
+def _holder(destination: Destination) -> Merged:
+    # Another thread may have ended the block since the call.
+    open_blocks = collectors[:destination] if isinstance(destination, int) else []
+    return open_blocks[-1] if open_blocks else _pending
+
+
+def _merge(fault: Fault, holder: Merged) -> None:
+    if first := holder.get(fault.site):
+        first.repeats += 1 + fault.repeats
+    else:
+        holder[fault.site] = fault
+        _logged(fault, logging.ERROR)
+
+
+def _logged(fault: Fault, level: int) -> SafeOpsError:
+    error = fault.to_error()
+    # Not the exception itself: a handler that kept it would keep its traceback's tensors too.
+    logger.log(level, "%s: %s", type(error).__name__, str(error), extra={"fault": error.to_dict()})
+    return error
+
+
+def _forget_the_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _pending.clear()
+    _counts.clear()
+    collectors.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parent)

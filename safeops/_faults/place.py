@@ -1,0 +1,162 @@
+"""Names the line and the module that called an op. A Place holds strings, and keeps nothing alive."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+import weakref
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from safeops import _torch_internals
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_LONGEST_DESCRIPTION = 80
+
+
+class Line(NamedTuple):
+    filename: str
+    lineno: int
+    function: str
+
+
+class ModuleName(NamedTuple):
+    path: str | None  # None if the outermost module does not hold this one
+    description: str
+    root: str  # the outermost module's class
+
+
+class Place(NamedTuple):
+    line: Line | None  # the nearest outside torch and safeops
+    user_line: Line | None  # the nearest outside any library, if `line` is inside one
+    module: ModuleName | None
+    is_traced: bool = False  # then `module` is relative to the compiled region
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> Place:
+        line, user_line, module, is_traced = fields
+        return cls(line and Line(*line), user_line and Line(*user_line), module and ModuleName(*module), is_traced)
+
+
+class _Origin(enum.Enum):
+    INTERNAL = enum.auto()
+    LIBRARY = enum.auto()
+    USER = enum.auto()
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin(filename: str) -> _Origin:
+    if filename == _PACKAGE + "_demo.py":
+        return _Origin.USER
+    if filename.startswith((_PACKAGE, _TORCH, "<eval_with_key>")):
+        return _Origin.INTERNAL
+    is_installed = f"{os.sep}site-packages{os.sep}" in filename or f"{os.sep}dist-packages{os.sep}" in filename
+    return _Origin.LIBRARY if is_installed or filename.startswith((_STANDARD_LIBRARY, "<frozen ")) else _Origin.USER
+
+
+def current_place() -> Place:
+    """Walks this thread's stack once."""
+    line = user_line = innermost = outermost = None
+    is_located = False
+    module_call = _torch_internals.MODULE_CALL
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code is module_call:
+            innermost, outermost = innermost or frame, frame
+        elif not is_located and (origin := _origin(code.co_filename)) is not _Origin.INTERNAL:
+            is_located = origin is _Origin.USER
+            if line is None:
+                line = Line(code.co_filename, frame.f_lineno, code.co_name)
+            elif is_located:
+                user_line = Line(code.co_filename, frame.f_lineno, code.co_name)
+        frame = frame.f_back
+    if innermost is None or outermost is None:
+        return Place(line, user_line, None)
+    return Place(line, user_line, _name(innermost.f_locals["self"], outermost.f_locals["self"]))
+
+
+def traced_place() -> Place:
+    """The place of the call that torch.compile or torch.export is tracing."""
+    frames = _torch_internals.traced_frames()
+    if not frames:
+        return current_place()._replace(is_traced=True)
+    lines = [Line(*frame[:3]) for frame in frames if _origin(frame.filename) is not _Origin.INTERNAL]
+    own_lines = [line for line in lines if _origin(line.filename) is _Origin.USER]
+    modules = [frame.module for frame in frames if frame.module is not None]
+    return Place(
+        lines[0] if lines else None,
+        own_lines[0] if own_lines and own_lines[0] != lines[0] else None,
+        _name(modules[0], modules[-1]) if modules else None,
+        is_traced=True,
+    )
+
+
+def resolve(noted: Place | None) -> Place:
+    """Where a call is now, given what was noted earlier about it.
+
+    One compiled graph can serve many instances of a layer, so only the running stack knows which.
+    """
+    if noted is None:
+        return current_place()
+    if not noted.is_traced:
+        return noted
+    running = current_place()
+    module, outer = noted.module or running.module, running.module
+    if noted.module and outer and outer.description.startswith(noted.module.root + "("):
+        parts = (outer.path, noted.module.path)
+        path = None if None in parts else ".".join(filter(None, parts))
+        module = ModuleName(path, noted.module.description, outer.root)
+    if noted.line is None:
+        return Place(running.line, running.user_line, module)
+    return Place(noted.line, noted.user_line, module)
+
+
+class _KnownName(NamedTuple):
+    module: weakref.ref[Module]  # its callback removes the entry
+    attributes: list[str]
+    name: ModuleName
+
+
+# Deferred calls name their module every time, and a search of the model is too slow for that.
+_known_names: dict[int, _KnownName] = {}
+
+
+def _name(module: Module, outermost: Module) -> ModuleName:
+    key = id(module)
+    known = _known_names.get(key)
+    if known and known.name.root == type(outermost).__name__ and _follow(outermost, known.attributes) is module:
+        return known.name
+    path = next((path for path, candidate in outermost.named_modules() if candidate is module), None)
+    if path is None:
+        return ModuleName(None, _describe(module), type(outermost).__name__)
+    attributes = path.split(".") if path else []
+    shown = ".".join(name for name in attributes if name not in _torch_internals.WRAPPER_ATTRIBUTES)
+    name = ModuleName(shown, _describe(module), type(outermost).__name__)
+    forget = _known_names.pop  # bound now: at shutdown the global may be gone
+    _known_names[key] = _KnownName(weakref.ref(module, lambda _: forget(key, None)), attributes, name)
+    return name
+
+
+def _follow(module: Module | None, attributes: list[str]) -> Module | None:
+    for attribute in attributes:
+        if module is None:
+            break
+        module = _torch_internals.children(module).get(attribute)
+    return module
+
+
+def _describe(module: Module) -> str:
+    try:
+        details = " ".join(module.extra_repr().split())
+    except Exception:  # the user's code, which must not replace the fault with its own error
+        details = ""
+    return f"{type(module).__name__}({details if len(details) <= _LONGEST_DESCRIPTION else '...'})"

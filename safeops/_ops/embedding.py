@@ -1,0 +1,112 @@
+"""embedding."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._ops import arguments, linear
+from safeops._ops.indexing import Indexing
+from safeops._ops.primitive import Grads, Remembered
+from safeops._ops.sparse import sparse_gradient
+from safeops._ops.update import Update, apply_in_place
+
+# mypy: disable-error-code="override"
+
+_EMBEDDING = Checks("embedding", "input", "weight")
+_NAMES = ("weight", "input")
+_ROWS = Indexing(dim=0, batch_dims=0)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    *,
+    on_fault: OnFault | None = None,
+    finite: Finite | None = None,
+) -> Tensor:
+    """`torch.nn.functional.embedding`, checking each id and each row that it looks up."""
+    check = _EMBEDDING.under(on_fault, finite)
+    arguments.require_tensors("embedding", _NAMES, weight, input)
+    if weight.dim() != 2:
+        raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}")
+    if input.dtype not in arguments.INDEX_DTYPES:
+        raise arguments.index_dtype_error("embedding", "input", input)
+    padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, weight.shape[0])
+    if max_norm is not None:
+        renorm_(weight, input, max_norm, norm_type, check)
+        check = check.silent()
+    return _lookup(weight, input, padding_row, scale_grad_by_freq, sparse, _ROWS, check)
+
+
+def wrap_padding_idx(padding_idx: int, rows: int) -> int:
+    if padding_idx != 0 and not -rows <= padding_idx < rows:
+        raise AssertionError(f"Padding_idx must be within num_embeddings, but is {padding_idx} for {rows} rows")
+    return operator.index(padding_idx + rows if padding_idx < 0 else padding_idx)
+
+
+def renorm_(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float, check: Check) -> None:
+    """Shrinks the rows that are about to be looked up. It checks them first, before it writes any."""
+    weight = weight.detach()
+    rows = linear.gather(weight, ids, False, _ROWS, check)
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype)
+    norms = torch.linalg.vector_norm(rows, norm_type, dim=-1, keepdim=True)
+    shrunk = (rows * (max_norm / (norms + 1e-7))).to(weight.dtype)
+    # A repeated id writes the same row again. The rest get an index that writes nothing.
+    targets = torch.where(norms.squeeze(-1) > max_norm, ids, -1)
+    apply_in_place(weight, Update(targets, shrunk, "assign", 1, _ROWS, check.silent()))
+
+
+class Lookup(linear.Gather):
+    """A Gather of rows, whose gradient is summed in float32 and in a fixed order."""
+
+    name = "embedding"
+    schema = "Tensor weight, Tensor ids, int padding_row, bool by_frequency, bool sparse"
+
+    def compute(
+        self, weight: Tensor, ids: Tensor, padding_row: int, by_frequency: bool, sparse: bool, indexing: Indexing, check: Check
+    ) -> Tensor:
+        return linear.gathered(weight, ids, indexing, check)
+
+    def remember(self, output: Tensor, weight: Tensor, ids: Tensor, *rest: Any) -> Remembered:
+        return (ids,), (weight.shape, *rest[:3])
+
+    def backward(
+        self,
+        needed: Sequence[bool],
+        grad: Tensor,
+        ids: Tensor,
+        shape: torch.Size,
+        padding_row: int,
+        by_frequency: bool,
+        sparse: bool,
+        indexing: Indexing,
+        check: Check,
+    ) -> Grads:
+        if padding_row >= 0:
+            indexing = indexing._replace(skipped=padding_row)
+        if sparse and by_frequency:
+            raise RuntimeError("embedding_backward: scale_grad_by_freq not supported with sparse gradients")
+        if sparse:
+            return sparse_gradient(grad, ids, shape, indexing, check), None
+        if not by_frequency:
+            return linear.accumulate(grad, ids, shape, True, indexing, check), None
+        ones = ids.new_ones((), dtype=torch.int64).expand(*ids.shape, 1)
+        counts = linear.accumulate(ones, ids, (*shape[:-1], 1), False, indexing, check.silent())
+        frequencies = linear.gather(counts, ids, False, indexing, check.silent()).clamp(min=1)
+        # Divided in float16, the terms of a frequent row would underflow.
+        scaled = grad.to(torch.promote_types(grad.dtype, torch.float32)) / frequencies
+        return linear.accumulate(scaled, ids, shape, True, indexing, check).to(grad.dtype), None
+
+
+_lookup = Lookup()

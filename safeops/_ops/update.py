@@ -1,0 +1,72 @@
+"""Applies a scatter out of place, in place or to `out=`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from safeops import _torch_internals
+from safeops._faults.errors import NonFiniteError
+from safeops._faults.settings import Check
+from safeops._ops import destination, kernels, linear
+from safeops._ops.indexing import Indexing
+from safeops._ops.primitive import need_grad, plain_function
+
+
+class Update(NamedTuple):
+    """The arguments of linear.scatter after its first."""
+
+    index: Tensor  # type: ignore[assignment]
+    source: Tensor
+    action: str
+    alpha: complex
+    indexing: Indexing
+    check: Check
+
+
+def apply(input: Tensor, update: Update, out: Tensor | None) -> Tensor:
+    if out is None:
+        return linear.scatter(input, *update) if input.dim() else linear.scatter(input.unsqueeze(0), *update).view(())
+    destination.prepare_out(update.check.op, out, input.shape, input, update.index, update.source)
+    if out is input:
+        return apply_in_place(out, update)
+    if not input.dim() or not destination.is_writable_by_kernel(out, input, update.index, update.source):
+        return out.copy_(apply(input, update, None))
+    return _mutate(out.copy_(input), *update, is_users=False)
+
+
+def apply_in_place(input: Tensor, update: Update) -> Tensor:
+    index, source = update.index, update.source
+    destination.refuse_overlap(update.check.op, input, index, source)
+    if input.dim() and destination.is_writable_by_kernel(input, index, source):
+        if not need_grad((input, source)):
+            return _mutate(input, *update)
+        # Autograd may refuse to rewrite a leaf or a view, and would say so only after the write.
+        if not (input.requires_grad and input.is_leaf) and not _torch_internals.is_view(input):
+            return _mutate_with_grad(update[2:], input, index, source)
+    return input.copy_(apply(input, update, None))
+
+
+def _mutate(
+    table: Tensor,
+    index: Tensor,
+    source: Tensor,
+    action: str,
+    alpha: complex,
+    indexing: Indexing,
+    check: Check,
+    is_users: bool = True,
+) -> Tensor:
+    try:
+        kernels.scatter_into(table, source, index, action, indexing, check, alpha=alpha, is_users=is_users)
+    except NonFiniteError as error:
+        if error.argument == "output":  # the one fault that comes after the write
+            torch.autograd.graph.increment_version(table)
+        raise
+    torch.autograd.graph.increment_version(table)
+    return table
+
+
+_mutate_with_grad = _torch_internals.fast_apply(plain_function(linear.scatter, "scatter_in_place", _mutate))

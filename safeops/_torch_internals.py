@@ -1,0 +1,85 @@
+"""Every private torch API that safeops uses. The suite reaches each on every torch that it supports."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+# What torch.compile and torch.export call the module that they wrap.
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_export_root")
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+transforms_are_active = torch._C._are_functorch_transforms_active
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+shares_storage = torch._C._is_alias_of
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def calls_are_intercepted() -> bool:
+    """Whether a transform, a tracer or a dispatch mode has to see each op."""
+    return transforms_are_active() or _dispatch_modes() > 0 or forward_ad._current_level >= 0 or _is_jit_tracing()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+    """`function.apply` without its Python prelude, which serves only transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return,unused-ignore]
+
+
+def constant_when_traced(function: _F) -> _F:
+    """torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+class TracedFrame(NamedTuple):
+    filename: str
+    lineno: int
+    function: str
+    module: torch.nn.Module | None  # the frame's `self`, if it is one
+
+
+def traced_frames() -> list[TracedFrame]:
+    """The calls that Dynamo is in the middle of tracing, innermost first. Empty if it is not tracing."""
+    if torch._guards.CompileContext.try_get() is None:
+        return []
+    from torch._dynamo.symbolic_convert import tls
+
+    root = getattr(tls, "current_tx", None)
+    frames = []
+    translator = root and root.output.current_tx
+    while translator is not None:
+        code, variable = translator.f_code, translator.symbolic_locals.get("self")
+        owner = getattr(variable, "value", None)
+        module = owner if isinstance(owner, torch.nn.Module) else None
+        frames.append(TracedFrame(code.co_filename, translator.lineno, code.co_name, module))
+        translator = translator.parent
+    return frames
+
+
+def restart_scaler_step(scaler: Any) -> None:
+    """Makes a GradScaler forget what it has unscaled. Both `update()` and a new step may follow."""
+    if scaler._scale is None:
+        return
+    for state in scaler._per_optimizer_states.values():
+        state["stage"] = torch.amp.grad_scaler.OptState.READY
+    # update() wants at least one verdict on overflow; a step that never ran has none.
+    verdict = {scaler._scale.device: torch.zeros_like(scaler._scale)}
+    scaler._per_optimizer_states[None]["found_inf_per_device"] = verdict

@@ -1,0 +1,62 @@
+"""Builds the simulator: `python -m tests.simulator.build`."""
+
+import os
+import sysconfig
+from pathlib import Path
+
+from torch.utils.cpp_extension import library_paths
+
+from build_support.extension import CSRC, WARNINGS, binding_flags, sources
+from build_support.ninja import Plan
+from build_support.toolkit import find_toolkit
+from tests.simulator import FOLDER, MODULE, program
+
+HERE = Path(__file__).resolve().parent
+CXX = os.environ.get("CXX", "g++")
+
+_SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_RACE_HOOKS = ["-fsanitize=thread", "--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"]
+# Flags for every file, and more for the files with kernels.
+_VARIANTS = {
+    "module": (["-O1", "-fPIC"], ["-fsanitize=alignment"]),
+    "memory": (["-Og", "-g1", *_SANITIZERS], []),
+    "races": (["-O1", "-DSIM_DETECTS_RACES"], _RACE_HOOKS),
+}
+
+
+def build():
+    toolkit = find_toolkit()
+    if toolkit is None:
+        raise SystemExit("the simulator needs a CUDA toolkit's headers; `make test` installs one")
+    common = [CXX, "-std=c++17", "-fvisibility=hidden", "-fno-strict-aliasing", *WARNINGS, "-Werror"]
+    common += ["-Wno-unknown-pragmas", f"-I{CSRC}", f"-I{HERE}", f"-isystem{toolkit.include}"]
+    plan = Plan(FOLDER)
+
+    def objects(variant, paths, *more):
+        flags, kernel_flags = _VARIANTS[variant]
+        built = []
+        for path in paths:
+            as_cuda = ["-x", "c++", "-include", HERE / "intrinsics.h"] if path.suffix == ".cu" else []
+            # These two hold the host's own atomics and locks, and no kernel with a plain access.
+            has_kernels = as_cuda and path.name not in ("channel.cu", "run.cu")
+            command = [*common, *flags, *as_cuda, *(kernel_flags if has_kernels else []), *more]
+            built.append(plan.compile(command, path, f"{variant}/{path.name}.o"))
+        return built
+
+    shared = [path for path in sources("core/*.cpp", "cuda/*.cu") if path.name != "sort.cu"]
+    shared += [HERE / name for name in ("runtime.cpp", "scheduler.cpp", "races.cpp", "sort.cpp")]
+    for variant, libraries in (("memory", _SANITIZERS), ("races", [])):
+        base = objects(variant, shared)
+        for main in (HERE / "kernel_test.cpp", HERE / "planted_bugs.cu"):
+            plan.link([CXX], [*base, *objects(variant, [main])], libraries, program(main.stem, variant).name)
+
+    flags = binding_flags("safeops_simulated", toolkit.release, [])
+    flags += [f"-DTORCH_EXTENSION_NAME={MODULE.stem}", f"-isystem{sysconfig.get_path('include')}"]
+    bindings = objects("module", [*sources("bindings/ops.cpp", "bindings/module.cpp"), HERE / "torch_device.cpp"], *flags)
+    libraries = [*(f"-L{folder}" for folder in library_paths()), "-ltorch_cpu"]
+    plan.link([CXX, "-shared", "-Wl,-Bsymbolic"], [*objects("module", shared), *bindings], libraries, MODULE.name)
+    plan.run()
+
+
+if __name__ == "__main__":
+    build()

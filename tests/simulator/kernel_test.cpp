@@ -1,0 +1,207 @@
+// Runs the CUDA half on device memory that the host cannot touch, against plain loops.
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "core/layout.h"
+#include "cuda/api.h"
+#include "device_array.h"
+
+using namespace safeops;
+
+namespace {
+
+#define EXPECT(condition) \
+  if (!(condition)) throw std::runtime_error("line " + std::to_string(__LINE__) + ": expected " #condition)
+
+std::mt19937 randomness(7);
+std::string current_case;
+
+// A rows x width table, and `count` rows of values that go to or come from it.
+struct Shape {
+  int64_t rows, count, width;
+  bool by_element;
+};
+
+template <class T>
+struct Tensors {
+  Shape shape;
+  DeviceArray<T> table, dense;
+  DeviceArray<int64_t> index;
+
+  std::optional<Fault> run(Action action, Dtype dtype, bool is_ordered, bool scans_first, cuda::Route route = {},
+                           int stream = 0) const {
+    const int64_t table_sizes[] = {shape.rows, shape.width}, dense_sizes[] = {shape.count, shape.width};
+    const int64_t strides[] = {shape.width, 1}, index_strides[] = {shape.by_element ? shape.width : 1, shape.by_element};
+    Request request{action,
+                    dtype,
+                    {table.bytes(), 2, table_sizes, strides, sizeof(T)},
+                    {index.bytes(), 2, dense_sizes, index_strides, 8},
+                    {dense.bytes(), 2, dense_sizes, strides, sizeof(T)},
+                    0,
+                    kByElement};
+    request.is_ordered = is_ordered;
+    request.scans_first = scans_first;
+    const Job job = plan(request);
+    int device = 0;
+    cudaGetDevice(&device);
+    const cuda::Queue queue{device, current_stream(stream)};
+    if (cuda::workspace_bytes(job) == 0) return cuda::run(job, queue, route, nullptr);
+    const DeviceArray<char> workspace(std::vector<char>(cuda::workspace_bytes(job), -1));
+    return cuda::run(job, queue, route, workspace.bytes());
+  }
+};
+
+enum class Plant { kNothing, kIndices, kValues };
+
+template <class T>
+void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered, Plant plant) {
+  const auto number = [](float value) { return narrow<T>(static_cast<Wide<T>>(value)); };
+  const bool gathers = action == Action::kGather, scans_first = !gathers && randomness() % 2;
+  // Small whole numbers, mostly 0 in a sum and 1 in a product: every order gives the same result.
+  const auto numbers = [&](int64_t count) {
+    std::vector<T> values(count);
+    const bool is_exact = action == Action::kGather || action == Action::kAssign;
+    for (T& value : values) value = number(is_exact ? randomness() % 100 : (action == Action::kProduct) + (randomness() % 64 == 0));
+    return values;
+  };
+  // Plain assignment may race on duplicates, as stock does.
+  const bool is_unique = action == Action::kAssign && !is_ordered;
+  if (is_unique) shape.rows = shape.count;
+  const int64_t total = shape.count * shape.width, per_index = shape.by_element ? 1 : shape.width;
+  std::vector<T> table = numbers(shape.rows * shape.width), dense = numbers(total);
+  std::vector<int64_t> index(total / per_index);
+  for (int64_t i = 0; i < static_cast<int64_t>(index.size()); ++i) {
+    index[i] = is_unique ? shape.rows - 1 - i * per_index / shape.width : randomness() % 2 * (randomness() % shape.rows);
+  }
+  for (int i = 0; i < 3 && plant != Plant::kNothing; ++i) {
+    const int64_t bad[] = {shape.rows, INT64_MIN, (int64_t{1} << 32) + 1}, at = randomness() % total;
+    if (plant == Plant::kIndices) index[at / per_index] = bad[i];
+    if (plant == Plant::kValues) (gathers ? table[index[at / per_index] * shape.width + at % shape.width] : dense[at]) = number(INFINITY);
+  }
+
+  const Tensors<T> tensors{shape, DeviceArray<T>(table), DeviceArray<T>(dense), DeviceArray<int64_t>(index)};
+  const std::optional<Fault> fault = tensors.run(action, dtype, is_ordered, scans_first);
+
+  const bool writes = !(scans_first && plant != Plant::kNothing);
+  int64_t offenders = 0, first = -1;
+  for (int64_t at = 0; at < total; ++at) {
+    const int64_t row = index[at / per_index];
+    const bool is_bad = row < 0 || row >= shape.rows;
+    T* const cell = is_bad ? nullptr : &table[row * shape.width + at % shape.width];
+    if ((is_bad || std::isinf(static_cast<double>(widen(gathers ? *cell : dense[at])))) && offenders++ == 0) first = at;
+    if (gathers) dense[at] = is_bad ? T{} : *cell;
+    if (is_bad || !writes) continue;
+    if (action == Action::kAssign) *cell = dense[at];
+    if (action == Action::kSum) *cell = narrow<T>(widen(*cell) + widen(dense[at]));
+    if (action == Action::kProduct) *cell = narrow<T>(widen(*cell) * widen(dense[at]));
+  }
+  const auto same = [](const std::vector<T>& a, const std::vector<T>& b) {
+    return std::equal(a.begin(), a.end(), b.begin(), [](T x, T y) { return widen(x) == widen(y); });
+  };
+  EXPECT(same(tensors.table.read(), table));
+  EXPECT(same(tensors.dense.read(), dense));
+  EXPECT(fault.has_value() == (plant != Plant::kNothing));
+  if (!fault) return;
+  EXPECT(fault->offence == (plant == Plant::kIndices ? kBadIndex : kBadValue));
+  EXPECT(fault->tally.count == offenders);
+  EXPECT(fault->tally.first.position == first);
+  EXPECT(fault->tally.first.index == index[first / per_index]);
+}
+
+template <class T>
+void test_kernels(Dtype dtype) {
+  // One unit; odd, 4-byte and 16-byte rows; three levels of reduction; an index for each element.
+  const Shape shapes[] = {{3, 1, 1, false}, {5, 70, 3, false}, {5, 70, 2, false}, {9, 45, 16, false}, {4, 600, 1, false}, {6, 40, 5, true}};
+  for (const Shape& shape : shapes) {
+    for (const Action action : {Action::kGather, Action::kAssign, Action::kSum, Action::kProduct}) {
+      for (const bool is_ordered : {false, true}) {
+        if (is_ordered && (action == Action::kGather || action == Action::kProduct)) continue;
+        for (const Plant plant : {Plant::kNothing, Plant::kIndices, Plant::kValues}) {
+          if (plant == Plant::kValues && std::is_integral_v<T>) continue;
+          current_case = "dtype " + std::to_string(int(dtype)) + ", " + std::to_string(shape.count) + " x " +
+                         std::to_string(shape.width) + ", action " + std::to_string(int(action)) + ", plant " +
+                         std::to_string(int(plant));
+          cudaSetDevice(randomness() % sim::kDevices);
+          compare_with_loops<T>(dtype, shape, action, is_ordered, plant);
+        }
+      }
+    }
+  }
+}
+
+Tensors<float> lookup(const std::vector<int64_t>& ids) {
+  const int64_t count = ids.size();
+  return {{4, count, 1, false}, DeviceArray(std::vector<float>(4)), DeviceArray(std::vector<float>(count)), DeviceArray(ids)};
+}
+
+std::vector<Fault> drain() { return cuda::drain({1, current_stream()}); }
+
+void test_overflow_is_seen_once() {
+  for (const bool is_ordered : {false, true}) {
+    const Tensors<float> tensors{{3, 100, 4, false},
+                                 DeviceArray(std::vector<float>(12)),
+                                 DeviceArray(std::vector<float>(400, 1e37f)),
+                                 DeviceArray(std::vector<int64_t>(100, 2))};
+    const auto fault = tensors.run(Action::kSum, Dtype::kFloat, is_ordered, true);
+    EXPECT(fault && fault->offence == kOverflow && fault->tally.count == 4 && fault->tally.first.position == 8);
+  }
+}
+
+void test_queued_streams() {
+  const auto clean = lookup({0, 1}), other_clean = lookup({2}), bad = lookup({0, 9, 9}), other_bad = lookup({-5});
+  sim_hold(true);
+  for (uint64_t launch = 1; launch <= 2000; ++launch) {
+    const bool is_bad = launch % 500 == 0;
+    (is_bad ? bad : clean).run(Action::kGather, Dtype::kFloat, false, false, {launch, 7, false}, 1);
+    if (launch % 100 == 0) (launch == 1700 ? other_bad : other_clean).run(Action::kGather, Dtype::kFloat, false, false, {launch, 8, false}, 2);
+  }
+  EXPECT(!other_clean.run(Action::kGather, Dtype::kFloat, false, false));  // a waiting call hears only of itself
+  EXPECT(cuda::deferring_devices(true).empty());
+  const std::vector<Fault> faults = drain();
+  sim_hold(false);
+  EXPECT(faults.size() == 2);
+  EXPECT(faults[0].context == 500 && faults[0].repeats == 3 && faults[0].tally.count == 2);
+  EXPECT(faults[1].context == 1700 && faults[1].repeats == 0 && faults[1].tally.first.index == -5);
+  EXPECT(drain().empty());
+}
+
+void test_replays_do_not_merge() {
+  auto tensors = lookup({0, 0, 0});
+  sim_begin_capture(1, 3);
+  tensors.run(Action::kGather, Dtype::kFloat, false, false, {42, 9, true}, 3);
+  const int graph = sim_end_capture(1, 3);
+  for (int round = 0; round < 2; ++round) {
+    for (const std::vector<int64_t>& ids : {std::vector<int64_t>{1, 2, 3}, {1, 2, 70}, {80, 80, 80}}) {
+      tensors.index.write(ids);
+      sim_replay(graph, 1, 0);
+    }
+    const std::vector<Fault> faults = drain();
+    EXPECT(faults.size() == 1 && faults[0].context == 42 && faults[0].repeats == 1);
+    EXPECT(faults[0].tally.count == 1 && faults[0].tally.first.position == 2 && faults[0].tally.highest == 70);
+  }
+}
+
+}  // namespace
+
+int main() try {
+  current_case = "the channel";
+  cudaSetDevice(1);
+  test_replays_do_not_merge();  // first, so that the channel opens inside a capture
+  test_queued_streams();
+  test_overflow_is_seen_once();
+  test_kernels<float>(Dtype::kFloat);
+  test_kernels<BFloat16>(Dtype::kBFloat16);
+  test_kernels<double>(Dtype::kDouble);
+  test_kernels<uint8_t>(Dtype::kInt8);
+  current_case = "a grid that strides";
+  compare_with_loops<float>(Dtype::kFloat, {50, 7000, 5, true}, Action::kGather, false, Plant::kIndices);
+  compare_with_loops<float>(Dtype::kFloat, {5, 2, 8300, false}, Action::kSum, true, Plant::kValues);
+  compare_with_loops<float>(Dtype::kFloat, {5, 2, 8301, false}, Action::kSum, true, Plant::kValues);
+  std::printf("%lld launches passed\n", static_cast<long long>(sim_count("cudaLaunchKernelEx")));
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s: %s\n", current_case.c_str(), error.what());
+  return 1;
+}

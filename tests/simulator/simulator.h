@@ -1,0 +1,70 @@
+// A small CUDA simulator: g++ compiles the unchanged .cu files against intrinsics.h, and this runs
+// them. docs/testing.md says what it can and cannot show.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+extern uint3 threadIdx, blockIdx;
+extern dim3 blockDim, gridDim;
+
+namespace sim {
+
+// --- For kernels (scheduler.cpp) ---
+
+// Runs a grid, each thread a fiber, in a seeded random order. Returns what went wrong, if anything.
+std::string run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+void seed(uint64_t value);
+// Ends the grid. Outside a kernel, it ends the process.
+[[noreturn]] void fail(const char* message);
+// Waits for all lanes of the warp at the same `line`, and returns the 32 values that they gave.
+const uint64_t* exchange(unsigned mask, uint64_t value, int line);
+void barrier(int line);
+// Lets other threads run first, and tells the race detector.
+void before_atomic(const void* address, size_t bytes);
+
+// --- The race detector (races.cpp), which sees the code built with -fsanitize=thread ---
+
+struct Actor {
+  int64_t block;
+  int thread;
+  int barriers_passed;
+};
+// Null while the simulator's own code runs.
+extern const Actor* observed;
+void note_access(const void* address, size_t bytes, bool writes, bool is_atomic);
+void forget_accesses();
+bool is_on_fiber_stack(const void* address);
+
+// --- The runtime (runtime.cpp) ---
+
+inline constexpr int kDevices = 2;  // device 0 is an sm_80, device 1 an sm_90
+inline constexpr int kStreamsPerDevice = 4;
+
+cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, size_t parameter_bytes, std::function<void()> kernel);
+cudaError_t symbol_address(void** address, const void* symbol, size_t bytes);
+bool is_mapped_host_memory(const void* address);
+cudaStream_t stream(int device, int number);
+
+}  // namespace sim
+
+// Controls, in C so that Python can call them too.
+extern "C" {
+#pragma GCC visibility push(default)
+// By default a kernel runs at its launch, since stock CPU ops read its output at once; only what
+// it tells the host is late. While held, kernels too wait for a synchronisation.
+void sim_hold(bool holds);
+// Lets the devices catch up, as time would: no runtime call is counted.
+void sim_progress();
+// Calls so far of a runtime function, such as "cudaStreamSynchronize".
+int64_t sim_count(const char* function);
+// Makes the launch after the next `launches` fail.
+void sim_fail_launch_after(int launches);
+void sim_begin_capture(int device, int stream);
+int sim_end_capture(int device, int stream);
+void sim_replay(int graph, int device, int stream);
+#pragma GCC visibility pop
+}
