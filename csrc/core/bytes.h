@@ -34,7 +34,7 @@ template <class To, class From>
 SAFEOPS_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) <= sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof(To));
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
 }
 
