@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from safeops._torch_internals import direct_caller
+
 try:
     library: Any = importlib.import_module("safeops._C")
 except ImportError as error:
@@ -14,5 +16,5 @@ except ImportError as error:
         "  - In a source tree, build it first with `make build`, or `pip install .` and run from another folder."
     ) from error
 
-gather_into: Any = torch.ops.safeops.gather_into.default
-scatter_into: Any = torch.ops.safeops.scatter_into.default
+gather_into = direct_caller(torch.ops.safeops.gather_into)
+scatter_into = direct_caller(torch.ops.safeops.scatter_into)

@@ -1,11 +1,13 @@
 """Every private torch API that safeops uses. The suite reaches each on every torch that it supports."""
 
+import functools
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -14,20 +16,32 @@ MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_export_root")
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-transforms_are_active = torch._C._are_functorch_transforms_active
-is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 shares_storage = torch._C._is_alias_of
+_transforms_are_active = torch._C._are_functorch_transforms_active
+_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def calls_are_intercepted() -> bool:
-    """Whether a transform, a tracer or a dispatch mode has to see each op."""
-    return transforms_are_active() or _dispatch_modes() > 0 or forward_ad._current_level >= 0 or _is_jit_tracing()
+def are_plain(*tensors: torch.Tensor) -> bool:
+    """Whether these have real memory, and no tracer, transform or dispatch mode has to see the call."""
+    if is_compiling() or _transforms_are_active() or _dispatch_modes() or _is_jit_tracing():
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
+    first = tensors[0]  # in backward, the gradient: `is_grads_batched` makes one that only looks plain
+    return forward_ad._current_level < 0 and not first.is_meta and not _is_legacy_batched(first)
+
+
+def direct_caller(op: Any) -> Callable[..., int]:
+    """Calls through the dispatcher without `__torch_function__` handling, which costs a microsecond."""
+    return functools.partial(torch._C._dispatch_call_boxed, op.default._handle)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

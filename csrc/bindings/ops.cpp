@@ -159,7 +159,7 @@ SAFEOPS_DEFINE(SAFEOPS_LIBRARY, library) {
       "int route) -> int");
   library.def(
       "scatter_into(Tensor(a!) table, Tensor source, Tensor index, int dim, int batch_dims, int skipped, int flags, "
-      "int route, Tensor? alpha=None, Tensor(b!)? workspace=None) -> int");
+      "int route, Tensor? alpha, Tensor(b!)? workspace) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(SAFEOPS_LIBRARY, CPU, library) { implement(library); }

@@ -13,6 +13,7 @@ struct TableOrder {
   struct {
     int64_t stride;  // descending
     int64_t weight;
+    Divider by_stride;
   } axes[kMaxAxes];
 
   SAFEOPS_INLINE int64_t position_of(int64_t offset) const {
@@ -21,7 +22,7 @@ struct TableOrder {
 #pragma unroll 1
 #endif
     for (int axis = 0; axis < rank; ++axis) {
-      const int64_t steps = offset / axes[axis].stride;
+      const int64_t steps = axes[axis].by_stride.divide(offset);
       position += steps * axes[axis].weight;
       offset -= steps * axes[axis].stride;
     }

@@ -68,7 +68,7 @@ TableOrder order_of(const View& table) {
     if (table.sizes[dim] <= 1 || stride == 0) continue;
     if (stride != next_stride) {
       require(order.rank < kMaxAxes, "a destination can have at most 25 dimensions that cannot be merged");
-      order.axes[order.rank++] = {stride, weight};
+      order.axes[order.rank++] = {stride, weight, Divider::by(stride)};
     }
     next_stride = stride * table.sizes[dim];
   }

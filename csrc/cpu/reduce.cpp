@@ -50,7 +50,7 @@ Findings reduce_in_place(const Job& job, const Problem& rows) {
   return gather_findings(tasks, [&](int64_t task) {
     const Share share = writer_share(rows, task, tasks);
     Findings found;
-    return is_plain ? walk<false>(share, Updater<T, true>{job, found, rows.unit, rows.finite})
+    return is_plain ? walk<false, sizeof(T)>(share, Updater<T, true>{job, found, rows.unit, rows.finite})
                     : walk<false>(share, Updater<T, false>{job, found, rows.unit, rows.finite});
   });
 }

@@ -48,47 +48,82 @@ Findings gather_findings(int64_t tasks, const Kernel& kernel) {
 }
 
 inline constexpr int64_t kUnitsAhead = 8;
+inline constexpr int64_t kCachedBytes = 256 << 10;  // a smaller table gains nothing from prefetching
 
+// Only its start: by then the hardware prefetcher has caught on.
 inline void prefetch_row(const char* row, int64_t bytes) {
-  // Past this the hardware prefetcher has caught on.
-  constexpr int64_t kMostBytes = 512;
-  for (int64_t line = 0; line < std::min(bytes, kMostBytes); line += 64) __builtin_prefetch(row + line);
+  for (int64_t line = 0; line < std::min<int64_t>(bytes, 512); line += 64) __builtin_prefetch(row + line);
+}
+
+// One stretch of the innermost axis.
+struct Line {
+  const char* index;
+  char* table;
+  char* dense;
+  Offsets stride;
+  int64_t indexed_stride;
+  int64_t length;
+};
+
+// Returns whether an index offended.
+template <class Index, class Visitor, class Prefetch>
+inline bool walk_line(Line line, const Share& share, Visitor& visitor, const Prefetch& prefetch) {
+  // Counted from the share's lowest index, one test covers both its range and the table's.
+  const uint64_t low = share.low;
+  const IndexRule own{share.high - share.low, static_cast<int64_t>(share.problem.rule.skipped - low)};
+  line.table += share.low * line.indexed_stride;
+  bool bad_index = false;
+  for (; line.length > 0; --line.length) {
+    prefetch(line, own, low, Type<Index>{});
+    const int64_t index = load<Index>(line.index) - low;
+    if (__builtin_expect(own.selects(index), true)) {
+      visitor.visit(line.table + index * line.indexed_stride, line.dense);
+    } else {
+      bad_index |= share.problem.rule.offends(index + low);
+      visitor.skip(line.dense);
+    }
+    line.index += line.stride.index;
+    line.table += line.stride.table;
+    line.dense += line.stride.dense;
+  }
+  return bad_index;
 }
 
 // Calls visitor.visit(table, dense) for each unit that the share selects, and visitor.skip(dense)
 // for the rest. The visitor is a local copy, so that its state stays in registers.
-template <bool kPrefetchesTable, class Visitor>
-inline Findings walk(const Share& share, const Visitor& initial) {
+//
+// kElementSize is that of a unit of one element, or 0. With it, the usual layout (a contiguous
+// index along the table's last dimension) gets a loop with constant strides.
+template <bool kPrefetchesRows, int64_t kElementSize = 0, class Visitor>
+__attribute__((flatten)) inline Findings walk(const Share& share, const Visitor& initial) {
   Visitor visitor = initial;
   const Problem& problem = share.problem;
-  const IndexArray indices = problem.index;
-  const IndexRule rule = problem.rule;
-  const Offsets stride = problem.axes[0].stride;
-  const int64_t line_length = problem.axes[0].size, indexed_stride = problem.indexed_stride;
+  const Axis& inner = problem.axes[0];
   const int64_t unit_bytes = problem.unit_bytes();
-  const uint64_t low = share.low, span = share.high - share.low;
-  char* const table = problem.table;
-  char* const dense = problem.dense;
-  bool bad_index = false;
+  const bool prefetches = kPrefetchesRows && problem.rule.size > kCachedBytes / unit_bytes;
+  const auto prefetch = [=](const Line& line, const IndexRule& own, uint64_t low, auto index_type) {
+    if (!prefetches || line.length <= kUnitsAhead) return;
+    const int64_t ahead = load<typename decltype(index_type)::type>(line.index + kUnitsAhead * line.stride.index) - low;
+    if (own.selects(ahead)) prefetch_row(line.table + kUnitsAhead * line.stride.table + ahead * line.indexed_stride, unit_bytes);
+  };
+  const bool is_usual = kElementSize > 0 && problem.index.is_64_bit && inner.stride.index == 8 && inner.stride.table == 0 &&
+                        inner.stride.dense == kElementSize && problem.indexed_stride == kElementSize;
 
+  bool bad_index = false;
   for (int64_t unit = share.begin; unit < share.end;) {
-    int64_t left = std::min(line_length - (unit == share.begin ? unit % line_length : 0), share.end - unit);
-    Offsets at = problem.locate(unit);
-    unit += left;
-    for (; left > 0; --left, at.advance(stride, 1)) {
-      if (kPrefetchesTable && left > kUnitsAhead) {
-        const int64_t ahead = indices.at(at.index + kUnitsAhead * stride.index);
-        if (ahead - low < span) {
-          prefetch_row(table + at.table + kUnitsAhead * stride.table + ahead * indexed_stride, unit_bytes);
-        }
-      }
-      const int64_t index = indices.at(at.index);
-      if (__builtin_expect(rule.selects(index) && index - low < span, true)) {
-        visitor.visit(table + at.table + index * indexed_stride, dense + at.dense);
-      } else {
-        bad_index |= rule.offends(index);
-        visitor.skip(dense + at.dense);
-      }
+    const int64_t length = std::min(inner.size - (unit == share.begin ? unit % inner.size : 0), share.end - unit);
+    const Offsets at = problem.locate(unit);
+    Line line{problem.index.data + at.index, problem.table + at.table, problem.dense + at.dense, inner.stride,
+              problem.indexed_stride, length};
+    unit += length;
+    if (is_usual) {
+      line.stride = {8, 0, kElementSize};
+      line.indexed_stride = kElementSize;
+      bad_index |= walk_line<int64_t>(line, share, visitor, prefetch);
+    } else if (problem.index.is_64_bit) {
+      bad_index |= walk_line<int64_t>(line, share, visitor, prefetch);
+    } else {
+      bad_index |= walk_line<int32_t>(line, share, visitor, prefetch);
     }
   }
   Findings findings = visitor.findings();

@@ -28,7 +28,7 @@ __device__ __forceinline__ void add_huge(const Problem& problem, const Reduction
 
 // A unit is kCount contiguous elements.
 template <class T, int kCount>
-__global__ __launch_bounds__(kThreads) void atomic_add_kernel(const __grid_constant__ Problem problem,
+__global__ __launch_bounds__(kThreads, 2) void atomic_add_kernel(const __grid_constant__ Problem problem,
                                                               const __grid_constant__ Reduction reduction,
                                                               const MagnitudeTest huge,
                                                               const __grid_constant__ Sink sink) {

@@ -24,11 +24,13 @@ __device__ __forceinline__ void commit(const Sink& sink, Offence offence, const 
   if (owner == 0 || owner == stamp) {
     PackedTally& packed = record.tallies[offence];
     const Word rank = ~static_cast<Word>(tally.first.position) << kSliceBits;
-    const Word words[kOffenderWords] = {static_cast<Word>(tally.first.index), tally.first.value.low,
-                                        tally.first.value.high};
+    // Rolled up, because every kernel is given the registers of its hungriest path.
+#pragma unroll 1
     for (int word = 0; word < kOffenderWords; ++word) {
+      const Word bits = word == 0 ? tally.first.index : word == 1 ? tally.first.value.low : tally.first.value.high;
+#pragma unroll 1
       for (int slice = 0; slice < kSlicesPerWord; ++slice) {
-        atomicMax(&packed.slices[word][slice], rank | (words[word] >> (slice * kSliceBits) & kSliceMask));
+        atomicMax(&packed.slices[word][slice], rank | (bits >> (slice * kSliceBits) & kSliceMask));
       }
     }
     atomicAdd(&packed.count, static_cast<Word>(tally.count));
@@ -48,6 +50,7 @@ __device__ __forceinline__ void report(const Sink& sink, Offence offence, bool i
   Tally tally;
   if (is_suspect) recount(tally);
   int64_t first = tally.first.position;
+#pragma unroll 1
   for (int distance = 16; distance > 0; distance /= 2) {
     const auto other = [&](int64_t own) -> int64_t {
       return __shfl_xor_sync(kWholeWarp, static_cast<long long>(own), distance);
@@ -64,7 +67,7 @@ __device__ __forceinline__ void report(const Sink& sink, Offence offence, bool i
 
 // An overflow cannot be found again by a second walk, so its thread reports it at once.
 // `before` and `after` hold `count` contiguous elements of the table.
-[[maybe_unused]] static __device__ __noinline__ void report_overflows(const Problem& problem, const TableOrder& order, const Sink& sink,
+__device__ __forceinline__ void report_overflows(const Problem& problem, const TableOrder& order, const Sink& sink,
                                                      int64_t offset, Bits before, Bits after, int count) {
   Tally tally;
 #pragma unroll 1

@@ -184,7 +184,7 @@ struct ChunkReducer {
 };
 
 template <class T, int kCount, bool kIsFirstLevel>
-__global__ __launch_bounds__(kThreads) void reduce_level_kernel(const __grid_constant__ Problem rows,
+__global__ __launch_bounds__(kThreads, 2) void reduce_level_kernel(const __grid_constant__ Problem rows,
                                                                 const __grid_constant__ Reduction reduction,
                                                                 const __grid_constant__ Segments segments,
                                                                 const __grid_constant__ Level level,

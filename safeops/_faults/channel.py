@@ -49,6 +49,9 @@ class Call(NamedTuple):
 
 class _Channel:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.is_used = False
         self.guards_weights = False  # a call that an optimizer step must wait for may be in flight
         self._replays_guard_weights = False
@@ -135,4 +138,4 @@ class _Channel:
 channel = _Channel()
 
 # A forked child has neither the parent's CUDA context nor its bells.
-os.register_at_fork(after_in_child=channel.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=channel.reset)

@@ -106,12 +106,14 @@ def _logged(fault: Fault, level: int) -> SafeOpsError:
     return error
 
 
-def _forget_the_parent() -> None:
+def reset() -> None:
+    """A forked child answers for its own faults alone."""
     global _lock
     _lock = threading.RLock()
     _pending.clear()
     _counts.clear()
+    _warned.clear()
     collectors.clear()
 
 
-os.register_at_fork(after_in_child=_forget_the_parent)
+os.register_at_fork(after_in_child=reset)

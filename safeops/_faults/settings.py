@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from typing import Any, Literal, NamedTuple, get_args
 
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_exporting
 
-from safeops._faults.place import Place, resolve
+from safeops._faults.place import Place, current_place
 
 OnFault = Literal["raise", "defer", "warn"]
 Finite = Literal["auto", "all", "nan", "off"]
@@ -79,12 +79,8 @@ class Check(NamedTuple):
             return self
         return self._replace(on_fault=self.on_fault or settings.on_fault, finite=self.finite or settings.finite)
 
-    def kept_for_backward(self) -> Check:
-        """Notes the place now if backward can fault: by then the stack will say nothing."""
-        check = self.settled()
-        if check.finite != "all" or check.place is not None:
-            return check
-        return check._replace(place=resolve(None))
+    def placed(self) -> Check:
+        return self if self.place else self._replace(place=current_place())
 
     def backward(self) -> Check:
         value_name = "grad" if self.finite == "all" else None
@@ -111,6 +107,6 @@ class Checks:
     def under(self, on_fault: str | None, finite: str | None) -> Check:
         if on_fault is not None or finite is not None:
             validated(on_fault=on_fault, finite=finite)
-        if is_compiling() and is_exporting():
+        if is_exporting():
             return Check(*self._names, on_fault, finite)
         return self._built[on_fault or settings.on_fault][finite or settings.finite]

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from safeops import _torch_internals
 from safeops._ops.arguments import require_tensors
-from safeops._ops.primitive import are_plain, need_grad
+from safeops._ops.primitive import need_grad
+from safeops._torch_internals import are_plain
 
 
 def is_writable_by_kernel(destination: Tensor, *inputs: Tensor) -> bool:
     """If not, the op computes out of place and lets `copy_` apply torch's rules for the write."""
     return (
-        are_plain((destination, *inputs))
+        are_plain(destination, *inputs)
         and not (destination.is_conj() or destination.is_neg())
         and (not destination.is_inference() or torch.is_inference_mode_enabled())
     )
@@ -46,7 +47,7 @@ def prepare_out(op: str, out: Tensor, shape: Sequence[int], like: Tensor, *unsha
 
 def refuse_overlap(op: str, destination: Tensor, *inputs: Tensor) -> None:
     """Refuses the overlaps that stock does: those that the strides make certain."""
-    if not are_plain((destination, *inputs)) or destination.numel() == 0:
+    if not are_plain(destination, *inputs) or destination.numel() == 0:
         return
     strides = destination.stride()
     if 0 in strides and any(size > 1 and not stride for size, stride in zip(destination.shape, strides, strict=True)):

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
-from safeops._ops import arguments, linear
+from safeops._ops import arguments, kernels, linear
 from safeops._ops.indexing import Indexing
-from safeops._ops.primitive import Grads, Remembered
+from safeops._ops.primitive import Grads
 from safeops._ops.sparse import sparse_gradient
 from safeops._ops.update import Update, apply_in_place
+from safeops._torch_internals import are_plain
 
 # mypy: disable-error-code="override"
 
@@ -38,15 +38,22 @@ def embedding(
     """`torch.nn.functional.embedding`, checking each id and each row that it looks up."""
     check = _EMBEDDING.under(on_fault, finite)
     arguments.require_tensors("embedding", _NAMES, weight, input)
-    if weight.dim() != 2:
-        raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}")
+    try:
+        rows, width = weight.shape
+    except ValueError:
+        raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}") from None
     if input.dtype not in arguments.INDEX_DTYPES:
         raise arguments.index_dtype_error("embedding", "input", input)
-    padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, weight.shape[0])
+    padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, rows)
     if max_norm is not None:
         renorm_(weight, input, max_norm, norm_type, check)
         check = check.silent()
-    return _lookup(weight, input, padding_row, scale_grad_by_freq, sparse, _ROWS, check)
+    # Primitive.__call__, unrolled: a lookup is often so small that each Python call shows.
+    if not are_plain(weight, input):
+        return _lookup.call_op(weight, input, padding_row, scale_grad_by_freq, sparse, _ROWS, check)
+    if weight.requires_grad and torch.is_grad_enabled():
+        return _lookup.apply_plain((padding_row, scale_grad_by_freq, sparse, _ROWS, check), weight, input)
+    return kernels.gather(weight, input, (*input.shape, width), _ROWS, check)
 
 
 def wrap_padding_idx(padding_idx: int, rows: int) -> int:
@@ -76,17 +83,14 @@ class Lookup(linear.Gather):
     def compute(
         self, weight: Tensor, ids: Tensor, padding_row: int, by_frequency: bool, sparse: bool, indexing: Indexing, check: Check
     ) -> Tensor:
-        return linear.gathered(weight, ids, indexing, check)
-
-    def remember(self, output: Tensor, weight: Tensor, ids: Tensor, *rest: Any) -> Remembered:
-        return (ids,), (weight.shape, *rest[:3])
+        return kernels.gather(weight, ids, (*ids.shape, weight.shape[-1]), indexing, check)
 
     def backward(
         self,
         needed: Sequence[bool],
         grad: Tensor,
-        ids: Tensor,
         shape: torch.Size,
+        ids: Tensor,
         padding_row: int,
         by_frequency: bool,
         sparse: bool,

@@ -31,10 +31,12 @@ class Indexing(NamedTuple):
     added_to_table: int = 0
     added_to_dense: int = 0
 
-    def dense_shape(self, table_shape: Sequence[int], index_shape: Sequence[int]) -> tuple[int, ...]:
+    def dense_shape(self, table_shape: Sequence[int], index_shape: Sequence[int]) -> Sequence[int]:
         if self.batch_dims == BY_ELEMENT:
-            return tuple(index_shape)
-        return (*table_shape[: self.dim], *index_shape[self.batch_dims :], *table_shape[self.dim + 1 :])
+            return index_shape
+        shape = list(table_shape)  # slicing a torch.Size is slow
+        shape[self.dim : self.dim + 1] = index_shape[self.batch_dims :] if self.batch_dims else index_shape
+        return shape
 
     def split(self, position: tuple[int, ...], index_rank: int, index: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """A dense position's place in the index, and in the table if the index there is `index`."""

@@ -25,9 +25,15 @@ _HUGE_PAGE_THRESHOLD = 4 << 20  # two huge pages, so that at least one fits
 
 def new_output(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Allocated here and not in C++, so that running out of memory raises torch's own error."""
-    out = like.new_empty(shape)
+    out = like.new_empty(*shape)  # unpacked, it parses faster
     if out.nbytes >= _HUGE_PAGE_THRESHOLD and out.is_cpu:
         _native.library.advise_huge_pages(out.data_ptr(), out.nbytes)
+    return out
+
+
+def gather(table: Tensor, index: Tensor, shape: Sequence[int], indexing: Indexing, check: Check) -> Tensor:
+    out = new_output(table, shape)
+    _run(_native.gather_into, out, table, index, indexing, 0, check)
     return out
 
 
@@ -54,7 +60,7 @@ def scatter_into(
     if is_users:
         flags |= _C.SCANS_FIRST
     factor = None if alpha == 1 else scalar_tensor(alpha, table.dtype, "cpu")
-    _run(_native.scatter_into, table, source, index, indexing, flags, check, (factor,))
+    _run(_native.scatter_into, table, source, index, indexing, flags, check, (factor, None))
 
 
 def scalar_tensor(value: complex, dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -87,7 +93,7 @@ def _run(
 
     while status := op(target, source, index, indexing.dim, indexing.batch_dims, indexing.skipped, flags, route, *extra):
         if status > 0:
-            extra = (*extra, target.new_empty(status, dtype=torch.uint8))
+            extra = (extra[0], target.new_empty(status, dtype=torch.uint8))
             continue
         raw = RawFault._make(_native.library.last_fault()) if status == _C.FAULTED else None
         call = call or _describe(op, target, source, index, indexing, check, "raise")

@@ -11,17 +11,11 @@ from torch import Tensor
 from safeops._faults.settings import Check
 from safeops._ops import kernels
 from safeops._ops.indexing import Indexing
-from safeops._ops.primitive import Grads, Primitive, Remembered, batch_first
+from safeops._ops.primitive import Grads, Primitive, batch_first
 from safeops._ops.sparse import sparse_gradient
 
 # Each class narrows the `*args` of Primitive's methods to its own.
 # mypy: disable-error-code="override"
-
-
-def gathered(table: Tensor, index: Tensor, indexing: Indexing, check: Check) -> Tensor:
-    out = kernels.new_output(table, indexing.dense_shape(table.shape, index.shape))
-    kernels.gather_into(out, table, index, indexing, check)
-    return out
 
 
 class Gather(Primitive):
@@ -29,20 +23,17 @@ class Gather(Primitive):
     schema = "Tensor table, Tensor index, bool sparse_grad"
 
     def compute(self, table: Tensor, index: Tensor, sparse_grad: bool, indexing: Indexing, check: Check) -> Tensor:
-        return gathered(table, index, indexing, check)
+        return kernels.gather(table, index, indexing.dense_shape(table.shape, index.shape), indexing, check)
 
     def fake(self, table: Tensor, index: Tensor, *rest: Any) -> Tensor:
         return table.new_empty(rest[-2].dense_shape(table.shape, index.shape))
-
-    def remember(self, output: Tensor, table: Tensor, index: Tensor, sparse_grad: bool, *_: object) -> Remembered:
-        return (index,), (table.shape, sparse_grad)
 
     def backward(
         self,
         needed: Sequence[bool],
         grad: Tensor,
-        index: Tensor,
         shape: torch.Size,
+        index: Tensor,
         sparse_grad: bool,
         indexing: Indexing,
         check: Check,
@@ -51,7 +42,7 @@ class Gather(Primitive):
             return sparse_gradient(grad, index, shape, indexing, check), None
         return accumulate(grad, index, shape, False, indexing, check), None
 
-    def jvp(self, tangents: Sequence[Tensor], index: Tensor, shape: torch.Size, *rest: object) -> Tensor:
+    def jvp(self, tangents: Sequence[Tensor], shape: torch.Size, index: Tensor, *rest: object) -> Tensor:
         return self(tangents[0], index, *rest)
 
     def vmap(self, size: int, dims: Sequence[int | None], table: Tensor, index: Tensor, *rest: Any) -> tuple[Tensor, int]:
@@ -80,15 +71,11 @@ class Accumulate(Primitive):
     def fake(self, source: Tensor, index: Tensor, shape: Sequence[int], *_: object) -> Tensor:
         return source.new_empty(shape)
 
-    def remember(
-        self, output: Tensor, source: Tensor, index: Tensor, shape: Sequence[int], is_ordered: bool, *_: object
-    ) -> Remembered:
-        return (index,), (shape, is_ordered)
-
     def backward(
         self,
         needed: Sequence[bool],
         grad: Tensor,
+        source_shape: torch.Size,
         index: Tensor,
         shape: Sequence[int],
         is_ordered: bool,
@@ -97,7 +84,7 @@ class Accumulate(Primitive):
     ) -> Grads:
         return gather(grad, index, False, indexing, check), None
 
-    def jvp(self, tangents: Sequence[Tensor], *rest: object) -> Tensor:
+    def jvp(self, tangents: Sequence[Tensor], source_shape: torch.Size, *rest: object) -> Tensor:
         return self(tangents[0], *rest)
 
     def vmap(
@@ -131,17 +118,12 @@ class Scatter(Primitive):
     def fake(self, base: Tensor, *_: object) -> Tensor:
         return base.new_empty(base.shape)
 
-    def remember(
-        self, output: Tensor, base: Tensor, index: Tensor, source: Tensor, action: str, alpha: complex, *_: object
-    ) -> Remembered:
-        return (index,), (source.shape, action, alpha)
-
     def backward(
         self,
         needed: Sequence[bool],
         grad: Tensor,
+        shape: torch.Size,
         index: Tensor,
-        source_shape: torch.Size,
         action: str,
         alpha: complex,
         indexing: Indexing,
@@ -154,7 +136,7 @@ class Scatter(Primitive):
             if alpha != 1:
                 grad_source = grad_source * (alpha.conjugate() if isinstance(alpha, complex) else alpha)
         if needed[0] and action == "assign":
-            zeros = grad.new_zeros(()).expand(source_shape)
+            zeros = grad.new_zeros(()).expand(indexing.dense_shape(shape, index.shape))
             grad_base = self(grad, index, zeros, "assign", 1, indexing, check.silent())
         elif needed[0]:
             grad_base = grad
@@ -163,8 +145,8 @@ class Scatter(Primitive):
     def jvp(
         self,
         tangents: Sequence[Tensor],
+        shape: torch.Size,
         index: Tensor,
-        source_shape: torch.Size,
         action: str,
         *rest: object,
     ) -> Tensor:

@@ -25,22 +25,11 @@ from safeops import _torch_internals
 from safeops._faults import place
 from safeops._faults.settings import Check
 from safeops._ops.indexing import Indexing
+from safeops._torch_internals import are_plain
 
 _library = torch.library.Library("safeops", "FRAGMENT")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 Grads = tuple[Tensor | None, ...]
-Remembered = tuple[tuple[Tensor, ...], tuple[Any, ...]]
-
-
-def are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether these have real memory, and nothing needs to see the call."""
-    if is_compiling() or _torch_internals.calls_are_intercepted():
-        return False
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or _torch_internals.is_legacy_batched(tensor):
-            return False
-    return not tensors[0].is_meta
 
 
 def need_grad(tensors: Sequence[Tensor]) -> bool:
@@ -53,11 +42,13 @@ def need_grad(tensors: Sequence[Tensor]) -> bool:
 class Primitive:
     """A differentiable op, called as `primitive(*tensors, *extras, indexing, check)`.
 
-    Every method below takes those same arguments. The first tensor is where the data is.
+    `compute`, `fake` and `vmap` take those same arguments. The derivatives take `shape`, that of the
+    first tensor, and then the same with only the `saved` tensors.
     """
 
     name: ClassVar[str]
     schema: ClassVar[str]  # of the tensors and extras
+    saved: ClassVar[slice] = slice(1, 2)  # of the tensors followed by the output; by default the index
 
     def compute(self, *args: Any) -> Tensor:
         raise NotImplementedError
@@ -65,15 +56,11 @@ class Primitive:
     def fake(self, *args: Any) -> Tensor:
         raise NotImplementedError
 
-    def remember(self, output: Tensor, *args: Any) -> Remembered:
-        """The tensors and other values that the derivatives need."""
+    def backward(self, needed: Sequence[bool], grad: Tensor, shape: torch.Size, *args: Any) -> Grads:
+        """One gradient for each tensor."""
         raise NotImplementedError
 
-    def backward(self, needed: Sequence[bool], grad: Tensor, *args: Any) -> Grads:
-        """One gradient for each tensor. `args` is what was remembered, then `indexing` and `check`."""
-        raise NotImplementedError
-
-    def jvp(self, tangents: Sequence[Tensor], *args: Any) -> Tensor:
+    def jvp(self, tangents: Sequence[Tensor], shape: torch.Size, *args: Any) -> Tensor:
         raise NotImplementedError
 
     def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
@@ -84,15 +71,15 @@ class Primitive:
 
     def __init__(self) -> None:
         self.tensor_count = self.schema.count("Tensor ")
-        self._apply_plain = _torch_internals.fast_apply(plain_function(self, self.name))
+        self.apply_plain = _torch_internals.fast_apply(plain_function(self, self.name))
         self.op = _register(self)
 
     def __call__(self, *args: Any) -> Tensor:
         tensors = args[: self.tensor_count]
-        if not are_plain(tensors):
+        if not are_plain(*tensors):
             return self.call_op(*args)
         if need_grad(tensors):
-            return self._apply_plain(args[self.tensor_count :], *tensors)
+            return self.apply_plain(args[self.tensor_count :], *tensors)
         return self.compute(*args)
 
     def call_op(self, *args: Any) -> Tensor:
@@ -106,8 +93,10 @@ class Primitive:
 def _encode(indexing: tuple[Any, ...], check_fields: tuple[Any, ...], is_traced: bool) -> str:
     """Exported programs store this string: new fields need defaults, and old ones never change."""
     check = Check(*check_fields)
-    if check.place is None and (is_traced or check.finite == "all"):
-        check = check._replace(place=place.traced_place() if is_traced else place.current_place())
+    if is_traced and check.place is None:
+        check = check._replace(place=place.traced_place())
+    elif check.finite == "all":
+        check = check.placed()
     return json.dumps([Indexing(*indexing)._asdict(), check._asdict()], separators=(",", ":"))
 
 
@@ -122,28 +111,23 @@ def _decode(args: Sequence[Any]) -> tuple[Any, ...]:
     return (*args[:-1], indexing, check.settled())
 
 
-def _save(primitive: Primitive, ctx: Any, output: Tensor, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
-    tensors, values = primitive.remember(output, *args)
-    ctx.save_for_backward(*tensors)
-    check = args[-1]
-    ctx.state = (values, args[-2], check.kept_for_backward() if check.finite == "all" else check)
-    return tensors
-
-
 def _backward(primitive: Primitive, ctx: Any, needed: Sequence[bool], grad: Tensor) -> Grads:
-    values, indexing, check = ctx.state
-    return primitive.backward(needed, grad, *ctx.saved_tensors, *values, indexing, check.backward())
+    shape, (*extras, check) = ctx.state
+    return primitive.backward(needed, grad, shape, *ctx.saved_tensors, *extras, check.backward())
 
 
 def plain_function(primitive: Primitive, name: str, mutate: Any = None) -> type[torch.autograd.Function]:
     """Route 2. With `mutate` in place of `primitive.compute`, it changes its first tensor."""
+    compute, saved = mutate or primitive.compute, primitive.saved
 
     def forward(ctx: Any, static: tuple[Any, ...], *tensors: Tensor) -> Tensor:
-        args = tensors + static
-        output: Tensor = (mutate or primitive.compute)(*args)
+        output: Tensor = compute(*(tensors + static))
         if mutate:
             ctx.mark_dirty(output)
-        _save(primitive, ctx, output, args)
+        if static[-1].finite == "all":  # backward can fault, and by then the stack will say nothing
+            static = (*static[:-1], static[-1].placed())
+        ctx.save_for_backward(*(*tensors, output)[saved])
+        ctx.state = (tensors[0].shape, static)
         return output
 
     def backward(ctx: Any, grad: Tensor) -> Grads:
@@ -169,15 +153,18 @@ def _register(primitive: Primitive) -> Any:
         return output
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_forward(*_save(primitive, ctx, output, _decode(inputs)))
+        saved = (*inputs[:tensor_count], output)[primitive.saved]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.state = (inputs[0].shape, _decode(inputs[tensor_count:]))
 
     def backward(ctx: Any, grad: Tensor) -> Grads:
         needed = ctx.needs_input_grad
         return (*_backward(primitive, ctx, needed, grad), *[None] * (len(needed) - tensor_count))
 
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        values, indexing, check = ctx.state
-        return primitive.jvp(tangents[:tensor_count], *ctx.saved_tensors, *values, indexing, check.silent())
+        shape, (*extras, check) = ctx.state
+        return primitive.jvp(tangents[:tensor_count], shape, *ctx.saved_tensors, *extras, check.silent())
 
     def vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
         return primitive.vmap(info.batch_size, dims[:tensor_count], *_decode(args))

@@ -140,8 +140,6 @@ def _by_element(input: Tensor, dim: int, index: Tensor, src: Tensor, action: str
         src = src.reshape(-1)[:0].view(index.shape)
     index, added_to_index = arguments.at_least_1d(index)
     src, added_to_src = arguments.at_least_1d(src)
-    if src.shape != index.shape:
-        src = src[tuple(slice(size) for size in index.shape)]
     indexing = Indexing(dim, BY_ELEMENT, -1, added_to_index, 0 if input.dim() else 1, added_to_src)
     return Update(index, src, action, 1, indexing, check)
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from safeops._faults.settings import Check
 from safeops._ops import kernels
 from safeops._ops.indexing import BY_ELEMENT, Indexing
-from safeops._ops.primitive import are_plain
+from safeops._torch_internals import are_plain
 
 
 def sparse_gradient(grad: Tensor, index: Tensor, shape: torch.Size, indexing: Indexing, check: Check) -> Tensor:
     """The gradient of a gather, or of a lookup of rows. A bad index gives a zero entry at index 0."""
-    if check.value_name and are_plain((grad, index)):
+    if check.value_name and are_plain(grad, index):
         kernels.scatter_into(grad.new_empty(()).expand(shape), grad.detach(), index, "scan", indexing, check)
 
     ids = index.reshape(-1).long()

@@ -11,7 +11,7 @@ from safeops import _torch_internals
 from safeops._faults.errors import NonFiniteError
 from safeops._faults.settings import Check
 from safeops._ops import destination, kernels, linear
-from safeops._ops.indexing import Indexing
+from safeops._ops.indexing import BY_ELEMENT, Indexing
 from safeops._ops.primitive import need_grad, plain_function
 
 
@@ -25,16 +25,23 @@ class Update(NamedTuple):
     indexing: Indexing
     check: Check
 
+    def fitted(self) -> Update:
+        """Cuts a source that is larger than its index down to it, once overlaps have been ruled out."""
+        if self.indexing.batch_dims != BY_ELEMENT or self.source.shape == self.index.shape:
+            return self
+        return Update(self.index, self.source[tuple([slice(size) for size in self.index.shape])], *self[2:])
+
 
 def apply(input: Tensor, update: Update, out: Tensor | None) -> Tensor:
     if out is None:
+        update = update.fitted()
         return linear.scatter(input, *update) if input.dim() else linear.scatter(input.unsqueeze(0), *update).view(())
     destination.prepare_out(update.check.op, out, input.shape, input, update.index, update.source)
     if out is input:
         return apply_in_place(out, update)
     if not input.dim() or not destination.is_writable_by_kernel(out, input, update.index, update.source):
         return out.copy_(apply(input, update, None))
-    return _mutate(out.copy_(input), *update, is_users=False)
+    return _mutate(out.copy_(input), *update.fitted(), is_users=False)
 
 
 def apply_in_place(input: Tensor, update: Update) -> Tensor:
@@ -42,10 +49,10 @@ def apply_in_place(input: Tensor, update: Update) -> Tensor:
     destination.refuse_overlap(update.check.op, input, index, source)
     if input.dim() and destination.is_writable_by_kernel(input, index, source):
         if not need_grad((input, source)):
-            return _mutate(input, *update)
+            return _mutate(input, *update.fitted())
         # Autograd may refuse to rewrite a leaf or a view, and would say so only after the write.
         if not (input.requires_grad and input.is_leaf) and not _torch_internals.is_view(input):
-            return _mutate_with_grad(update[2:], input, index, source)
+            return _mutate_with_grad(update[2:], input, index, update.fitted().source)
     return input.copy_(apply(input, update, None))
 
 

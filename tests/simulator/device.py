@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from safeops import _native
+from safeops._torch_internals import direct_caller
 from tests.simulator import MODULE
 
 WAITS_AND_COPIES = ("cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaMemcpyAsync", "cudaMemsetAsync")
@@ -36,7 +37,7 @@ class Simulator:
         self._c.sim_place_tensors_on(device)
         ops = torch.ops.safeops_simulated
         with mock.patch.multiple(
-            _native, library=self.module, gather_into=ops.gather_into.default, scatter_into=ops.scatter_into.default
+            _native, library=self.module, gather_into=direct_caller(ops.gather_into), scatter_into=direct_caller(ops.scatter_into)
         ):
             yield self
 

@@ -13,14 +13,12 @@
 #undef __global__
 #undef __device__
 #undef __forceinline__
-#undef __noinline__
 #undef __launch_bounds__
 #undef __grid_constant__
 #undef __shared__
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __noinline__
 #define __launch_bounds__(...)
 #define __grid_constant__
 

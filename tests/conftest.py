@@ -1,0 +1,87 @@
+import contextlib
+import zlib
+
+import pytest
+import torch
+
+import safeops
+from safeops._faults import ledger
+from safeops._faults.channel import channel
+from tests.simulator.device import simulator
+
+DEVICES = ("cpu", "simulated", "cuda")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices", help=f"some of {','.join(DEVICES)}; by default all that this machine has")
+
+
+def chosen_devices(config):
+    option = config.getoption("--devices")
+    return option.split(",") if option else DEVICES[: 3 if torch.cuda.is_available() else 2]
+
+
+def pytest_configure(config):
+    devices = chosen_devices(config)
+    if not set(devices) <= set(DEVICES):
+        raise pytest.UsageError(f"--devices takes some of {','.join(DEVICES)}")
+    if "cuda" in devices and not torch.cuda.is_available():
+        raise pytest.UsageError("--devices asks for cuda, but torch sees no GPU")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", chosen_devices(metafunc.config), indirect=True)
+
+
+def pytest_runtest_setup(item):
+    for marker, device in (("gpu", "cuda"), ("simulator", "simulated")):
+        if item.get_closest_marker(marker) and device not in chosen_devices(item.config):
+            pytest.skip(f"needs the {device} device")
+
+
+@contextlib.contextmanager
+def nothing_left_pending():
+    yield
+    safeops.check()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    ledger.reset()
+    channel.reset()
+    with nothing_left_pending():
+        yield
+    safeops.configure(on_fault="raise", finite="auto")
+
+
+@pytest.fixture
+def device(request):
+    """Where to make tensors. The simulated GPU takes CPU tensors."""
+    if request.param != "simulated":
+        yield request.param
+        return
+    # The two simulated devices differ in architecture; each test always gets the same one.
+    with simulator().installed(zlib.crc32(request.node.name.encode()) % 2), nothing_left_pending():
+        yield "cpu"
+
+
+@pytest.fixture
+def sim():
+    with simulator().installed() as installed, nothing_left_pending():
+        yield installed
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

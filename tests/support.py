@@ -1,0 +1,67 @@
+"""Helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+ROOT = Path(__file__).resolve().parent.parent
+NAN, INF = float("nan"), float("inf")
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+COMPLEX = [torch.complex64, torch.complex128]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+DTYPES = [*FLOATS, *COMPLEX, *INTEGERS, torch.bool]
+
+
+def _stock_op(name):
+    if name.endswith("_") or name == "index_put":
+        return getattr(torch.Tensor, name)
+    return getattr(F if name in ("embedding", "embedding_bag", "one_hot", "nll_loss", "cross_entropy") else torch, name)
+
+
+STOCK_NAMES = """embedding gather index_select scatter scatter_ scatter_add scatter_add_ index_add index_add_""".split()
+# Stock's ops under the names that safeops gives them. test_package.py proves that they are stock.
+stock = types.SimpleNamespace(**{name: _stock_op(name) for name in STOCK_NAMES})
+
+
+def whole_numbers(shape, dtype, device="cpu"):
+    """Small enough that a few dozen sum exactly in any dtype and in any order."""
+    values = torch.randint(-2, 3, shape).to(dtype)
+    if dtype.is_complex:
+        values = values + 1j * torch.randint(-2, 3, shape).to(dtype)
+    return values.to(device)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def fields(fault, *names):
+    return tuple(getattr(fault, name) for name in names)
+
+
+def next_line():
+    """The call site of the line after the caller's."""
+    frame = sys._getframe(1)
+    return frame.f_code.co_filename, frame.f_lineno + 1
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def run_python(*arguments, python=sys.executable, **environment):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    command = [python, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900, check=False)
+
+
+def run_script(source, **options):
+    return run_python("-c", textwrap.dedent(source), **options)

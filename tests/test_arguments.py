@@ -1,0 +1,173 @@
+"""Odd and wrong arguments: the same result as stock, or the same type of exception."""
+
+import numpy as np
+import pytest
+import torch
+
+import safeops
+from safeops import _native
+from tests.support import INF, assert_equal, stock
+
+# Each is evaluated with `m` as stock and then as safeops. x is 3 x 4, i is 2 x 2, v is 2 and e is empty.
+CALLS = """
+m.gather(x, 0, i.short())
+m.gather(x, 0, Z(0))
+m.gather(x, 0, Z(0, 9, 2).long())
+m.gather(x, 2, i)
+m.gather(x, 5, e)
+m.gather(x, 1.0, i)
+m.gather(x, True, i)
+m.gather(x, np.int64(1), i)
+m.gather(x, 0, [1])
+m.gather(x.to_sparse(), 1, i)
+m.gather(T(1.0), 0, T([0, 0]))
+m.gather(T([1.0]), 0, T(0))
+m.gather(T(1.0), -1, T(0), out=Z(()))
+m.gather(x, 0, i, out=Z(0))
+m.gather(x, 0, i, out=Z(2, 2).double())
+m.gather(x.requires_grad_(), 0, i, out=Z(2, 2))
+m.gather(x.view([3] + [1] * 40 + [4]), 0, Z([2] + [1] * 40 + [3]).long()).flatten()
+m.index_select(x, 0, T(1))
+m.index_select(x, 0, i)
+m.index_select(x, 0, v.float())
+m.index_select(x, 1, e)
+m.index_select(T(1.0), 0, T([0]))
+m.index_select(T(1.0), 0, T([0, 0]))
+m.index_select(Z(3, 0), 0, v)
+m.index_select(input=x, dim=-1, index=v)
+m.scatter(x, 0, i, T(2.0))
+m.scatter(x, 0, i, value=T(2.0))
+m.scatter(x, 0, i, value=np.float32(2))
+m.scatter(x, 0, i, src=x)
+m.scatter(x, 0, i)
+m.scatter(x, 0, i, "2")
+m.scatter(x, 0, Z(0), x.double())
+m.scatter(x, 0, Z(0), Z(1))
+m.scatter(x, 0, i, -INF)
+m.scatter(x, 0, i, 1e99)
+m.scatter(x, 0, i, 1j)
+m.scatter(x.half(), 0, i, 1e9)
+m.scatter(x.byte(), 0, i, -1)
+m.scatter(x.byte(), 0, i, 300)
+m.scatter(x.long(), 0, i, 2.7)
+m.scatter(x.long(), 0, i, 2**62 + 1)
+m.scatter(x.bool(), 0, i, 2.5)
+m.scatter(x, 0, i, 2.0, reduce="multiply")
+m.scatter(x, 0, i, 2.0, reduce="max")
+m.scatter(x, 0, i, Z(1, 2))
+m.scatter(x, 0, Z(1, 5).long(), Z(1, 5))
+m.scatter(x, 0, i, x, out=x)
+m.scatter(x, 0, i, x + 1, out=x)
+m.scatter(Z(3), 0, T(1), T(3.0))
+m.scatter(Z(3), 0, T([1]), T(3.0))
+m.scatter_(x, 0, i, x)
+m.scatter_(x[:2], 0, i % 2, x[1:])
+m.scatter_(x[:1], 0, i[:1] * 0, x[1:])
+m.scatter_(x[:1].expand(3, 4), 0, i, 1.0)
+m.scatter_(x.requires_grad_(), 0, i, 1.0)
+m.scatter_(x.requires_grad_()[:], 0, i, 1.0)
+m.scatter_add(T(1.0), 0, T([0, 0]), T([3.0, 4.0]))
+m.scatter_add_(T(1.0), 0, T(0), T(3.0))
+m.scatter_add(x, 0, i, 1.0)
+m.index_add(x, 0, T(1), Z(1, 4) + 1)
+m.index_add(x, 0, T(1), Z(4))
+m.index_add(x, 0, e, Z(0, 4))
+m.index_add(x, 0, i, Z(4, 4))
+m.index_add(x, 0, v, Z(3, 4))
+m.index_add(x, 1, v, Z(2))
+m.index_add(x, 0, v, Z(2, 4).double())
+m.index_add(Z(3), 0, T([1]), T(1.0))
+m.index_add(T(3.0), 0, T([0]), T(1.0))
+m.index_add(T(3.0), 0, T([0, 0]), T(1.0))
+m.index_add(x.long(), 0, v, x[:2].long(), alpha=2.5)
+m.index_add(x.bool(), 0, v, x[:2].bool(), alpha=0)
+m.index_add(x, 0, v, x[:2], alpha=1j)
+m.index_add(x, 0, v, x[:2], alpha=T(2.0))
+m.index_add(x.cfloat(), 0, v, x[:2].cfloat(), alpha=2 - 1j)
+m.embedding(T(1), x)
+m.embedding(e, x)
+m.embedding(v, Z(3, 0))
+m.embedding(e, Z(0, 3))
+m.embedding(i.short(), x)
+m.embedding(i, x, padding_idx=3)
+m.embedding(i, x, padding_idx=-4)
+m.embedding(i, x.long(), max_norm=1.0)
+m.embedding(i, x.to("meta")).shape
+""".strip().splitlines()
+
+
+def outcome(source, ops, device):
+    with torch.device(device):
+        names = {"x": torch.arange(12.0).view(3, 4), "i": torch.tensor([[0, 1], [2, 0]]), "v": torch.tensor([0, 2])}
+        names |= {"e": torch.zeros(0).long(), "T": torch.tensor, "Z": torch.zeros, "np": np, "INF": INF, "m": ops}
+        try:
+            return eval(source, names)
+        except Exception as error:
+            return type(error)
+
+
+@pytest.mark.parametrize("source", CALLS)
+def test_as_stock(source, device):
+    expected, actual = outcome(source, stock, "cpu"), outcome(source, safeops, device)
+    assert expected not in (NameError, AttributeError, SyntaxError)
+    if isinstance(expected, torch.Tensor):
+        assert_equal(actual.cpu(), expected)
+    else:
+        assert actual == expected
+
+
+def test_a_refused_write_changes_nothing(device):
+    leaf = torch.zeros(3, device=device, requires_grad=True)
+    for target in (leaf, leaf[:]):
+        with pytest.raises(RuntimeError, match="leaf Variable"):
+            safeops.scatter_(target, 0, torch.tensor([1], device=device), 1.0)
+    assert not leaf.any()
+
+
+def test_resizing_out_warns(device):
+    out = torch.zeros(3, device=device)
+    with pytest.warns(UserWarning, match="was resized"):
+        safeops.index_select(torch.ones(2, 2, device=device), 0, torch.tensor([1], device=device), out=out)
+    assert out.tolist() == [[1, 1]]
+
+
+def test_mixed_devices_are_refused():
+    with pytest.raises(RuntimeError, match="same device, but 'index' is on meta and 'input' is on cpu"):
+        safeops.gather(torch.zeros(3), 0, torch.zeros(1, dtype=torch.long, device="meta"))
+
+
+def test_a_freed_storage_is_refused(device):
+    table = torch.zeros(3, 4, device=device)
+    table.untyped_storage().resize_(8)
+    with pytest.raises(RuntimeError, match="larger than its storage"):
+        safeops.embedding(torch.tensor([2], device=device), table)
+
+
+def test_too_many_elements_are_refused(device):
+    index = torch.zeros((), dtype=torch.long, device=device).expand(2**41)
+    with pytest.raises(RuntimeError, match=r"at most 2\^40"):
+        safeops.scatter(torch.zeros(1, device=device), 0, index, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("dense_shape", "dense_dtype", "index_dtype", "dim", "batch_dims"),
+    [
+        ((2, 5), torch.float32, torch.int64, 0, 0),
+        ((3, 4), torch.float32, torch.int64, 0, 0),
+        ((8,), torch.float32, torch.int64, 0, 0),
+        ((2, 4), torch.float16, torch.int64, 0, 0),
+        ((2, 4), torch.float32, torch.int16, 0, 0),
+        ((2, 4), torch.float32, torch.int64, 2, 0),
+        ((2, 4), torch.float32, torch.int64, -1, 0),
+        ((2, 4), torch.float32, torch.int64, 0, 1),
+        ((2, 4), torch.float32, torch.int64, 0, -1),
+        ((2, 4), torch.float32, torch.int64, 0, -2),
+    ],
+)
+def test_raw_ops_trust_nothing(dense_shape, dense_dtype, index_dtype, dim, batch_dims, device):
+    table, index = torch.zeros(3, 4, device=device), torch.zeros(2, dtype=index_dtype, device=device)
+    dense = torch.zeros(dense_shape, dtype=dense_dtype, device=device)
+    with pytest.raises(RuntimeError, match="safeops: "):
+        _native.gather_into(dense, table, index, dim, batch_dims, -1, 0, 0)
+    with pytest.raises(RuntimeError, match="safeops: "):
+        _native.scatter_into(table, dense, index, dim, batch_dims, -1, _native.library.SUM, 0, None, None)

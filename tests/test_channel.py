@@ -1,0 +1,181 @@
+"""The CUDA fault channel, where only the simulator can count calls and hold faults back."""
+
+import gc
+import tracemalloc
+
+import pytest
+import torch
+
+import safeops
+from safeops._faults import channel as channel_module
+from tests.cases import every_case
+from tests.simulator.device import WAITS_AND_COPIES
+from tests.support import fields, next_line, on_another_thread, run_script
+from tests.test_modes import look_up, pending
+
+pytestmark = pytest.mark.simulator
+TABLE = torch.ones(3, 2)
+
+
+def calls_during(sim, function, *names):
+    before = sim.counts(*names)
+    function()
+    return {name: count - before[name] for name, count in sim.counts(*names).items() if count != before[name]}
+
+
+@every_case
+@pytest.mark.parametrize("mode", ["defer", "warn"])
+def test_a_clean_call_adds_no_wait_copy_or_memset(case, mode, sim):
+    inputs = case.inputs("cpu", requires_grad=True)
+
+    def step():
+        case.call(safeops, *inputs, on_fault=mode, finite="all").sum().backward()
+
+    assert calls_during(sim, step, "cudaLaunchKernelEx")
+    assert calls_during(sim, step, *WAITS_AND_COPIES) == {}
+
+
+def test_raise_is_one_launch_and_one_wait(sim):
+    table = torch.ones(3, 2, requires_grad=True)
+    counted = ("cudaLaunchKernelEx", *WAITS_AND_COPIES)
+    assert calls_during(sim, lambda: look_up([1], "cpu"), *counted) == {"cudaLaunchKernelEx": 1, "cudaStreamSynchronize": 1}
+    assert calls_during(sim, safeops.embedding(torch.tensor([1]), table).sum().backward, *WAITS_AND_COPIES) == {}
+
+
+def test_a_step_waits_once_and_only_for_deferred_checks(sim):
+    step = torch.optim.SGD([torch.ones(1, requires_grad=True)]).step
+    look_up([1], "cpu", on_fault="warn")
+    assert calls_during(sim, step, *WAITS_AND_COPIES) == {}
+    for _ in range(3):
+        look_up([1], "cpu", on_fault="defer")
+    assert calls_during(sim, step, *WAITS_AND_COPIES) == {"cudaDeviceSynchronize": 1}
+    assert calls_during(sim, step, *WAITS_AND_COPIES) == {}
+
+
+def test_a_later_op_logs_a_fault_once_its_bell_rings(sim, caplog):
+    look_up([9], "cpu", on_fault="defer")
+    look_up([1], "cpu", on_fault="defer")
+    assert not caplog.records
+    sim.progress()
+    look_up([1], "cpu", on_fault="defer")
+    assert [record.fault["value"] for record in caplog.records] == [9]
+    assert pending().value == 9
+
+
+def test_thousands_in_flight_on_several_streams_and_threads(sim):
+    def work(stream):
+        sim.use_stream(stream)
+        for length in range(1, 700):
+            ids = torch.zeros(length % 50 + 1, dtype=torch.long)
+            ids[-1] = 100 + stream if length % 300 == 10 * stream else 0
+            safeops.embedding(ids, TABLE, on_fault="defer") if stream < 3 else safeops.gather(TABLE[0], 0, ids, on_fault="defer")
+
+    def run_all():
+        for stream in (1, 2, 3):
+            on_another_thread(lambda stream=stream: work(stream))
+
+    assert calls_during(sim, run_all, *WAITS_AND_COPIES) == {}
+    first = pending()
+    described = [fields(fault, "op", "position", "value", "repeats") for fault in (first, *first.others)]
+    assert described == [("embedding", (10,), 101, 5), ("gather", (30,), 103, 2)]
+
+
+def test_both_devices_are_drained(sim):
+    for device in (0, 1):
+        with sim.installed(device):
+            look_up([5 + device], "cpu", on_fault="defer")
+    assert fields(pending(), "value", "repeats") == (5, 1)
+
+
+def test_more_sites_than_records(sim, monkeypatch):
+    monkeypatch.setattr(sim.module, "DEFERRED_RECORDS", 4)
+    look_up([0], "cpu", on_fault="defer")  # takes the one record that is not shared
+    look_up([4], "cpu", on_fault="warn")
+    site = next_line()
+    safeops.embedding(torch.tensor([5]), TABLE, on_fault="defer")
+    safeops.embedding(torch.tensor([6]), TABLE, on_fault="defer")
+    with pytest.warns(safeops.SafeOpsWarning, match="is 4,"):
+        assert fields(pending(), "value", "call_site", "repeats") == (5, site, 1)
+
+
+def test_a_fault_whose_context_was_dropped_is_still_raised(sim, monkeypatch):
+    monkeypatch.setattr(channel_module, "_MOST_CONTEXTS", 4)
+    site = next_line()
+    safeops.gather(TABLE[0], 0, torch.tensor([9]), on_fault="defer")
+    for length in range(1, 6):
+        look_up([0] * length, "cpu", on_fault="defer")
+    assert fields(pending(), "op", "call_site", "position") == ("gather", site, None)
+
+
+def test_bookkeeping_is_bounded(monkeypatch):
+    monkeypatch.setattr(channel_module, "_MOST_CONTEXTS", 50)
+    ids = torch.zeros(3000, dtype=torch.long)
+
+    def memory_after(lengths):
+        for length in lengths:
+            safeops.embedding(ids[:length], TABLE, on_fault="defer")
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert -memory_after(range(1, 500)) + memory_after(range(500, 3000)) < 20_000  # unbounded, it is over a megabyte
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_failed_launch_leaves_no_fault_for_the_next_call(sim):
+    sim.fail_launch_after(1)  # the scan faults, and then the write cannot start
+    with pytest.raises(RuntimeError, match="planted launch failure"):
+        safeops.scatter_(torch.ones(3), 0, torch.tensor([9]), 1.0)
+    assert look_up([1], "cpu").tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+def test_a_bad_replay_names_the_capture(mode, sim):
+    ids, sites = torch.tensor([0, 1]), []
+
+    def body():
+        sites.append(next_line())
+        return safeops.embedding(ids, TABLE, on_fault=mode)
+
+    replay = sim.capture(body)
+    for _ in range(2):
+        for batch in ([1, 2], [2, 7], [0, 0], [8, 8]):
+            ids.copy_(torch.tensor(batch))
+            assert replay()[:, 0].tolist() == [float(value < 3) for value in batch]
+        assert fields(pending(), "call_site", "position", "value", "count", "repeats") == (sites[0], (1,), 7, 1, 1)
+
+
+def test_replays_reach_optimizers_and_collect(sim):
+    ids = torch.tensor([7])
+    replay = sim.capture(lambda: safeops.embedding(ids, TABLE))
+    for _ in range(2):
+        replay()
+        with pytest.raises(safeops.OutOfBoundsError):
+            torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    replay()
+    with safeops.collect() as faults:
+        ids += 1
+        replay()
+    assert ([fault.value for fault in faults], pending().value) == ([8], 7)
+
+
+def test_nothing_waits_during_a_capture(sim):
+    look_up([9], "cpu", on_fault="defer")
+    sim.progress()
+    ids, step = torch.tensor([1]), torch.optim.SGD([torch.ones(1, requires_grad=True)]).step
+    sim.capture(lambda: (safeops.embedding(ids, TABLE), step()))
+    assert pending().value == 9
+
+
+def test_a_fault_in_flight_at_exit_fails_the_process():
+    result = run_script("""
+        import safeops, torch
+        from tests.simulator.device import simulator
+        installed = simulator().installed()
+        installed.__enter__()
+        safeops.embedding(torch.tensor([4]), torch.ones(3, 2), on_fault="defer")
+    """)
+    assert result.returncode == 1
+    assert "input[0] is 4," in result.stderr

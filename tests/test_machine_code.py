@@ -1,0 +1,65 @@
+"""What nvcc made of the kernels."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from safeops import _C
+
+ARCHITECTURES = [name.removesuffix("+PTX").replace(".", "") for name in _C.CUDA_ARCHITECTURES.split()]
+pytestmark = pytest.mark.parametrize("architecture", ARCHITECTURES)
+
+
+@functools.cache
+def cuobjdump(what, architecture):
+    folders = [str(folder) for path in sys.path for folder in Path(path).glob("nvidia/cu*/bin")]
+    path = os.pathsep.join([*folders, os.environ["PATH"], "/usr/local/cuda/bin"])
+    command = [shutil.which("cuobjdump", path=path) or "cuobjdump", what, "-arch", f"sm_{architecture}", _C.__file__]
+    return subprocess.run(command, capture_output=True, text=True, check=True, env={**os.environ, "PATH": path}).stdout
+
+
+def kernels(architecture, pattern):
+    """The instructions of each kernel whose mangled name matches."""
+    sections = cuobjdump("-sass", architecture).split("Function : ")[1:]
+    found = [section for section in sections if re.search(pattern, section.split()[0])]
+    assert found
+    return [re.findall(r"\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]+)", section) for section in found]
+
+
+def test_nothing_can_end_the_context(architecture):
+    assert not any(name.startswith("BPT") for kernel in kernels(architecture, "") for name in kernel)
+    symbols = cuobjdump("-elf", architecture)
+    assert "gather_kernel" in symbols
+    assert "__assertfail" not in symbols
+
+
+def test_no_spills(architecture):
+    usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage", architecture))
+    assert len(usage) == len(kernels(architecture, ""))
+    assert [name for name, stack, local in usage if int(stack) or int(local)] == []
+
+
+@pytest.mark.parametrize("name", ["gather_kernel", "assign_kernel"])
+def test_moves_issue_four_wide_loads_before_a_wide_store(name, architecture):
+    (kernel,) = kernels(architecture, rf"\d{name}.*Bits")
+    accesses = [name for name in kernel if name.startswith(("LDG", "STG"))]
+    first = next(place for place, name in enumerate(accesses) if ".128" in name)
+    assert [(name[:3], ".128" in name) for name in accesses[first : first + 8]] == [("LDG", True)] * 4 + [("STG", True)] * 4
+
+
+@pytest.mark.parametrize("name", ["atomic_add_kernel", "reduce_level_kernel"])
+def test_sums_load_16_bytes(name, architecture):
+    for kernel in kernels(architecture, rf"{name}I(fLi4|.*(Half|BFloat16)ELi8)E"):
+        assert sum(name.startswith("LDG") and ".128" in name for name in kernel) >= 4
+
+
+def test_float_atomics_do_not_wait(architecture):
+    (kernel,) = kernels(architecture, "atomic_add_kernelIfLi4E")
+    wanted = r"REDG?\.E\.ADD\.F32x4" if int(architecture) >= 90 else r"REDG?\.E\.ADD\.F32"
+    assert any(re.match(wanted, name) for name in kernel)

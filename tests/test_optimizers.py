@@ -1,0 +1,121 @@
+"""In "defer", no step applies a faulty gradient."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.optim import LBFGS, SGD, AdamW
+
+import safeops
+from tests.support import NAN, assert_equal
+
+OPTIMIZERS = {
+    "sgd": partial(SGD, lr=0.1, momentum=0.9),
+    "adamw_foreach": partial(AdamW, lr=0.1, foreach=True),
+    "adamw_fused": partial(AdamW, lr=0.1, fused=True),
+}
+GOOD, BAD = [0, 1, 2], [0, 9, 2]
+
+
+def backward(model, optimizer, ids, scale=lambda loss: loss):
+    optimizer.zero_grad()
+    loss = model(torch.tensor(ids, device=model.weight.device)).square().sum()
+    scale(loss).backward()
+    return loss
+
+
+def plain_step(model, optimizer, ids, _):
+    backward(model, optimizer, ids)
+    optimizer.step()
+
+
+def closure_step(model, optimizer, ids, _):
+    optimizer.step(lambda: backward(model, optimizer, ids))
+
+
+def keyword_closure_step(model, optimizer, ids, _):
+    optimizer.step(closure=lambda: backward(model, optimizer, ids))
+
+
+def scaled_step(model, optimizer, ids, scaler):
+    backward(model, optimizer, ids, scaler.scale)
+    scaler.step(optimizer)
+    scaler.update()
+
+
+def clipped_scaled_step(model, optimizer, ids, scaler):
+    backward(model, optimizer, ids, scaler.scale)
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+
+
+def scaled_step_that_always_updates(model, optimizer, ids, scaler):
+    backward(model, optimizer, ids, scaler.scale)
+    try:
+        scaler.step(optimizer)
+    finally:
+        scaler.update()
+
+
+STEPS = [plain_step, closure_step, keyword_closure_step, scaled_step, clipped_scaled_step, scaled_step_that_always_updates]
+
+
+def compare_with_skipping_the_batch(make_optimizer, step, device):
+    theirs = torch.nn.Embedding(3, 4, device=device)
+    ours = safeops.nn.Embedding.from_pretrained(theirs.weight.detach().clone(), freeze=False, on_fault="defer")
+    runs = [(model, make_optimizer(model.parameters()), torch.amp.GradScaler(device)) for model in (ours, theirs)]
+    for ids in (BAD, GOOD, BAD, GOOD):
+        if ids is GOOD:
+            for model, optimizer, scaler in runs:
+                step(model, optimizer, ids, scaler)
+        else:
+            before = copy.deepcopy(ours.weight)
+            with pytest.raises(safeops.OutOfBoundsError):
+                step(ours, runs[0][1], ids, runs[0][2])
+            assert_equal(ours.weight, before)
+            assert ours.weight.grad is None
+        torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize("step", STEPS, ids=lambda step: step.__name__)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_loop_that_catches_the_fault_trains_on(name, step, device):
+    compare_with_skipping_the_batch(OPTIMIZERS[name], step, device)
+
+
+def test_lbfgs(device):
+    compare_with_skipping_the_batch(partial(LBFGS, lr=0.1, max_iter=3), closure_step, device)
+
+
+def test_a_compiled_step(device):
+    def compiled_sgd(parameters):
+        optimizer = SGD(parameters, lr=0.1)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+    torch.compiler.reset()
+    compare_with_skipping_the_batch(compiled_sgd, plain_step, device)
+
+
+def test_a_scaler_that_skips_the_step_still_raises(device):
+    model = safeops.nn.Embedding.from_pretrained(torch.full((3, 4), NAN, device=device), freeze=False, on_fault="defer")
+    with pytest.raises(safeops.NonFiniteError):
+        scaled_step(model, SGD(model.parameters()), GOOD, torch.amp.GradScaler(device))
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+def test_a_scalers_own_overflows_raise_nothing(mode, device):
+    model = safeops.nn.Embedding(3, 4, device=device, on_fault=mode)
+    head, scaler = torch.nn.Linear(4, 1, device=device), torch.amp.GradScaler(device, init_scale=2.0**24)
+    optimizer, before = SGD(model.parameters(), lr=0.1), model.weight.detach().clone()
+    for _ in range(16):
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.float16):
+            loss = head(model(torch.tensor(GOOD, device=device))).float().sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 2.0**24
+    assert (model.weight != before).all()
