@@ -90,7 +90,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--op", action="append", choices=sorted(vars(STOCK)), help="only this op; may be repeated")
     parser.add_argument("--on-fault", default="raise", choices=["raise", "defer", "warn"])
-    parser.add_argument("--quick", action="store_true", help="small sizes: tries the benchmark, measures nothing useful")
+    parser.add_argument(
+        "--quick", action="store_true", help="small sizes: tries the benchmark, measures nothing useful"
+    )
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     return parser.parse_args()
 
@@ -113,18 +115,29 @@ def main() -> None:
                 continue
             for row in time_workload(workload, rounds):
                 stock, ours = (1e3 * seconds for seconds in row["seconds"].values())
-                print(f"{row['op']:<16}{row['case']:<38}{row['phase']:<10}{stock:>10.3f}{ours:>10.3f}{row['speedup']:>7.2f}x", flush=True)
+                print(
+                    f"{row['op']:<16}{row['case']:<38}{row['phase']:<10}{stock:>10.3f}{ours:>10.3f}{row['speedup']:>7.2f}x",
+                    flush=True,
+                )
                 rows.append(row)
     mean = statistics.geometric_mean(row["speedup"] for row in rows)
     print(f"geometric mean: {mean:.2f}x stock's speed")
 
-    print(f"\nTiny call (embedding, 64 ids x 16)\n{'mode':<8}{'gradients':<11}{'stock us':>10}{'ours us':>10}{'time':>8}")
+    print(
+        f"\nTiny call (embedding, 64 ids x 16)\n{'mode':<8}{'gradients':<11}{'stock us':>10}{'ours us':>10}{'time':>8}"
+    )
     tiny = list(time_tiny_calls(device, dtype, rounds))
     for row in tiny:
         stock, ours = (1e6 * seconds for seconds in row["seconds"].values())
         print(f"{row['mode']:<8}{'yes' if row['grad'] else 'no':<11}{stock:>10.1f}{ours:>10.1f}{row['cost']:>7.2f}x")
     if arguments.json:
-        report |= {"on_fault": arguments.on_fault, "quick": arguments.quick, "cases": rows, "geometric_mean": mean, "tiny": tiny}
+        report |= {
+            "on_fault": arguments.on_fault,
+            "quick": arguments.quick,
+            "cases": rows,
+            "geometric_mean": mean,
+            "tiny": tiny,
+        }
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")
 
 

@@ -11,7 +11,9 @@ import torch
 _SECONDS_A_SAMPLE = 0.003
 
 
-def median_seconds(functions: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, float]:
+def median_seconds(
+    functions: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, float]:
     """Wall time for one call of each. They take turns, so that a noisy neighbour slows them alike."""
     calls = {}
     for name, function in functions.items():

@@ -50,7 +50,9 @@ def workloads(dtype: torch.dtype, shrink: int) -> Iterator[Workload]:
 
     vocabulary = 50257 // shrink
     tokens = zipf_ids(vocabulary, 8, 1024 // shrink)
-    yield Workload("embedding", "50257x768, 8x1024 Zipf ids", randn(vocabulary, 768), lambda m, x: m.embedding(tokens, x))
+    yield Workload(
+        "embedding", "50257x768, 8x1024 Zipf ids", randn(vocabulary, 768), lambda m, x: m.embedding(tokens, x)
+    )
 
     labels = label_map(151, 4, 224 // min(shrink, 14))
     yield Workload("embedding", "151x64, 4x224x224 labels", randn(151, 64), lambda m, x: m.embedding(labels, x))
@@ -59,15 +61,21 @@ def workloads(dtype: torch.dtype, shrink: int) -> Iterator[Workload]:
     targets = torch.randint(nodes, (edges,))
     expanded, empty = targets[:, None].expand(-1, 64), torch.zeros(nodes, 64, dtype=dtype)
     graph = "500k edges x 64, 50k nodes"
-    yield Workload("scatter_add", graph, randn(edges, 64), lambda m, x: m.scatter_add(empty.to(x.dtype), 0, expanded, x))
+    yield Workload(
+        "scatter_add", graph, randn(edges, 64), lambda m, x: m.scatter_add(empty.to(x.dtype), 0, expanded, x)
+    )
     yield Workload("index_add", graph, randn(edges, 64), lambda m, x: m.index_add(empty.to(x.dtype), 0, targets, x))
     yield Workload("index_select", graph, randn(nodes, 64), lambda m, x: m.index_select(x, 0, targets))
 
     images = max(64 // shrink, 1)
     kept = torch.rand(images, 196).argsort(1)[:, :49, None].expand(-1, -1, 768)
-    yield Workload("gather", "49 of 196 patches, 64x768, expanded", randn(images, 196, 768), lambda m, x: m.gather(x, 1, kept))
+    yield Workload(
+        "gather", "49 of 196 patches, 64x768, expanded", randn(images, 196, 768), lambda m, x: m.gather(x, 1, kept)
+    )
 
     side = 2048 // shrink
     order, blank = torch.rand(side, side).argsort(1), torch.zeros(side, side, dtype=dtype)
     yield Workload("gather", "2048x2048 permutation", randn(side, side), lambda m, x: m.gather(x, 1, order))
-    yield Workload("scatter", "2048x2048 permutation", randn(side, side), lambda m, x: m.scatter(blank.to(x.dtype), 1, order, x))
+    yield Workload(
+        "scatter", "2048x2048 permutation", randn(side, side), lambda m, x: m.scatter(blank.to(x.dtype), 1, order, x)
+    )

@@ -47,7 +47,9 @@ class GraphLayer(torch.nn.Module):
         return safeops.scatter_add(nodes, 0, targets[:, None].expand(-1, 8), self.message(edges))
 
 
-def train(model: torch.nn.Module, loss_at: Callable[[int], Tensor], mend: Callable[[], object] | None = None) -> Outcome:
+def train(
+    model: torch.nn.Module, loss_at: Callable[[int], Tensor], mend: Callable[[], object] | None = None
+) -> Outcome:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     outcome = Outcome([], {})
     for step in range(1, STEPS + 1):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,7 +16,7 @@ MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_export_root")
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-shares_storage = torch._C._is_alias_of
+shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 _transforms_are_active = torch._C._are_functorch_transforms_active
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -48,13 +48,18 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def is_generated(frame: FrameType) -> bool:
+    """Whether Inductor wrote the frame's code."""
+    return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
+
+
 def children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
     """`function.apply` without its Python prelude, which serves only transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return,unused-ignore]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
 def constant_when_traced(function: _F) -> _F:

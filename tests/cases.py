@@ -48,8 +48,16 @@ CASES = [
     Case("scatter_value", "scatter", lambda m, i, x, **o: m.scatter(x, 0, i, 2.5, **o), GRID, ((5, 3),)),
     Case("scatter_", "scatter", lambda m, i, x, s, **o: m.scatter_(x * 2, 0, i, s, **o), UNIQUE_GRID, ((5, 3), (2, 3))),
     Case("scatter_add", "scatter_add", lambda m, i, x, s, **o: m.scatter_add(x, 0, i, s, **o), GRID, ((5, 3), (2, 3))),
-    Case("scatter_add_", "scatter_add", lambda m, i, x, s, **o: m.scatter_add_(x * 2, 0, i, s, **o), GRID, ((5, 3), (2, 3))),
-    Case("index_add", "index_add", lambda m, i, x, s, **o: m.index_add(x, 0, i, s, alpha=-2, **o), ROWS, ((5, 3), (4, 3))),
+    Case(
+        "scatter_add_",
+        "scatter_add",
+        lambda m, i, x, s, **o: m.scatter_add_(x * 2, 0, i, s, **o),
+        GRID,
+        ((5, 3), (2, 3)),
+    ),
+    Case(
+        "index_add", "index_add", lambda m, i, x, s, **o: m.index_add(x, 0, i, s, alpha=-2, **o), ROWS, ((5, 3), (4, 3))
+    ),
     Case("index_add_", "index_add", lambda m, i, x, s, **o: m.index_add_(x * 2, 1, i, s, **o), ROWS, ((2, 5), (2, 4))),
 ]
 

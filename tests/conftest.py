@@ -1,4 +1,5 @@
 import contextlib
+import os
 import zlib
 
 import pytest
@@ -8,6 +9,9 @@ import safeops
 from safeops._faults import ledger
 from safeops._faults.channel import channel
 from tests.simulator.device import simulator
+
+# That cache would serve a backward graph that an earlier version of the derivatives made.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
 DEVICES = ("cpu", "simulated", "cuda")
 

@@ -8,8 +8,11 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
+
+import safeops
 
 ROOT = Path(__file__).resolve().parent.parent
 NAN, INF = float("nan"), float("inf")
@@ -25,7 +28,17 @@ def _stock_op(name):
     return getattr(F if name in ("embedding", "embedding_bag", "one_hot", "nll_loss", "cross_entropy") else torch, name)
 
 
-STOCK_NAMES = """embedding gather index_select scatter scatter_ scatter_add scatter_add_ index_add index_add_""".split()
+STOCK_NAMES = [
+    "embedding",
+    "gather",
+    "index_select",
+    "scatter",
+    "scatter_",
+    "scatter_add",
+    "scatter_add_",
+    "index_add",
+    "index_add_",
+]
 # Stock's ops under the names that safeops gives them. test_package.py proves that they are stock.
 stock = types.SimpleNamespace(**{name: _stock_op(name) for name in STOCK_NAMES})
 
@@ -40,6 +53,20 @@ def whole_numbers(shape, dtype, device="cpu"):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def fault_of(function, *args, **kwargs):
+    with pytest.raises(safeops.SafeOpsError) as caught:
+        function(*args, **kwargs)
+    return caught.value
+
+
+def pending():
+    return fault_of(safeops.check)
+
+
+def look_up(ids, device, **options):
+    return safeops.embedding(torch.tensor(ids, device=device), torch.ones(3, 2, device=device), **options)
 
 
 def fields(fault, *names):

@@ -56,7 +56,9 @@ def test_backward_on_another_thread(case, device):
 
 def test_gather_with_a_sparse_gradient(device):
     table, index = torch.randn(3, 4, device=device, requires_grad=True), torch.tensor([[3, 3], [0, 1]], device=device)
-    ours, theirs = (torch.autograd.grad(ops.gather(table, 1, index, sparse_grad=True).sum(), table) for ops in (safeops, stock))
+    ours, theirs = (
+        torch.autograd.grad(ops.gather(table, 1, index, sparse_grad=True).sum(), table) for ops in (safeops, stock)
+    )
     assert_equal(ours, theirs)
 
 

@@ -10,8 +10,7 @@ import safeops
 from safeops._faults import channel as channel_module
 from tests.cases import every_case
 from tests.simulator.device import WAITS_AND_COPIES
-from tests.support import fields, next_line, on_another_thread, run_script
-from tests.test_modes import look_up, pending
+from tests.support import fields, look_up, next_line, on_another_thread, pending, run_script
 
 pytestmark = pytest.mark.simulator
 TABLE = torch.ones(3, 2)
@@ -38,7 +37,10 @@ def test_a_clean_call_adds_no_wait_copy_or_memset(case, mode, sim):
 def test_raise_is_one_launch_and_one_wait(sim):
     table = torch.ones(3, 2, requires_grad=True)
     counted = ("cudaLaunchKernelEx", *WAITS_AND_COPIES)
-    assert calls_during(sim, lambda: look_up([1], "cpu"), *counted) == {"cudaLaunchKernelEx": 1, "cudaStreamSynchronize": 1}
+    assert calls_during(sim, lambda: look_up([1], "cpu"), *counted) == {
+        "cudaLaunchKernelEx": 1,
+        "cudaStreamSynchronize": 1,
+    }
     assert calls_during(sim, safeops.embedding(torch.tensor([1]), table).sum().backward, *WAITS_AND_COPIES) == {}
 
 
@@ -68,7 +70,9 @@ def test_thousands_in_flight_on_several_streams_and_threads(sim):
         for length in range(1, 700):
             ids = torch.zeros(length % 50 + 1, dtype=torch.long)
             ids[-1] = 100 + stream if length % 300 == 10 * stream else 0
-            safeops.embedding(ids, TABLE, on_fault="defer") if stream < 3 else safeops.gather(TABLE[0], 0, ids, on_fault="defer")
+            safeops.embedding(ids, TABLE, on_fault="defer") if stream < 3 else safeops.gather(
+                TABLE[0], 0, ids, on_fault="defer"
+            )
 
     def run_all():
         for stream in (1, 2, 3):
@@ -119,7 +123,9 @@ def test_bookkeeping_is_bounded(monkeypatch):
 
     tracemalloc.start()
     try:
-        assert -memory_after(range(1, 500)) + memory_after(range(500, 3000)) < 20_000  # unbounded, it is over a megabyte
+        assert (
+            -memory_after(range(1, 500)) + memory_after(range(500, 3000)) < 20_000
+        )  # unbounded, it is over a megabyte
     finally:
         tracemalloc.stop()
 

@@ -8,18 +8,12 @@ from torch.autograd import forward_ad
 
 import safeops
 from tests.cases import every_case, spoilt
-from tests.support import NAN, fields, next_line, stock
+from tests.support import NAN, fault_of, fields, next_line, stock
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-def fault_of(function, *args):
-    with pytest.raises(safeops.SafeOpsError) as caught:
-        function(*args)
-    return caught.value
 
 
 class Layer(torch.nn.Module):
@@ -64,9 +58,9 @@ def test_export(case, strict, device):
     exported = torch.export.load(io.BytesIO(file.getvalue())).module()
     bad, _ = spoilt(index)
     assert fault_of(exported, bad, values).to_dict() == fault_of(model, bad, values).to_dict()
-    with pytest.raises(safeops.OutOfBoundsError), safeops.options(on_fault="defer"):  # noqa: PT012
-        exported(bad, values)
-        assert safeops.fault_counts() is not None  # reached: the program follows the settings as it runs
+    safeops.configure(on_fault="defer")  # the program follows the settings as it runs
+    exported(bad, values)
+    assert fault_of(safeops.check).value == 99
 
     tangents, results = tuple(map(torch.randn_like, values)), []
     for function in (lambda *values: exported(index, list(values)), lambda *values: case.stock(index, *values)):
@@ -74,7 +68,14 @@ def test_export(case, strict, device):
         with forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(function(*map(forward_ad.make_dual, values, tangents))).tangent
         gradient = torch.func.grad(lambda *values, function=function: function(*values).sin().sum())(*values)
-        results.append((with_gradients(function(*leaves), leaves), tangent, gradient, torch.func.jvp(function, tuple(values), tangents)))
+        results.append(
+            (
+                with_gradients(function(*leaves), leaves),
+                tangent,
+                gradient,
+                torch.func.jvp(function, tuple(values), tangents),
+            )
+        )
     torch.testing.assert_close(*results)
 
 
@@ -111,12 +112,10 @@ def test_a_check_with_an_unused_result_is_kept(requires_grad, device):
 
 
 def test_backward_is_checked_with_the_options_of_its_forward(device):
-    sites = []
-
     def function(table, ids):
         return safeops.embedding(ids, table)
 
-    sites.append((__file__, function.__code__.co_firstlineno + 1))
+    site = (__file__, function.__code__.co_firstlineno + 1)
     compiled = torch.compile(function, fullgraph=True)
     inputs = torch.ones(2, 2, device=device, requires_grad=True), torch.tensor([1], device=device)
     grad = torch.tensor([[0, NAN]], device=device)
@@ -124,7 +123,7 @@ def test_backward_is_checked_with_the_options_of_its_forward(device):
     with safeops.options(finite="all"):
         checked = compiled(*inputs)
         unchecked.backward(grad)
-    assert fields(fault_of(checked.backward, grad), "phase", "position", "call_site") == ("backward", (0, 1), sites[0])
+    assert fields(fault_of(checked.backward, grad), "phase", "position", "call_site") == ("backward", (0, 1), site)
 
 
 def test_modes_in_a_compiled_model(device):
@@ -165,7 +164,10 @@ def test_an_in_place_destination_is_unchanged_by_a_fault(device):
 
 def test_embedding_options(device):
     options = {"padding_idx": -1, "max_norm": 1.0, "scale_grad_by_freq": True}
-    theirs, ours = torch.nn.Embedding(4, 3, device=device, **options), safeops.nn.Embedding(4, 3, device=device, **options)
+    theirs, ours = (
+        torch.nn.Embedding(4, 3, device=device, **options),
+        safeops.nn.Embedding(4, 3, device=device, **options),
+    )
     ours.load_state_dict(theirs.state_dict())
     ids = torch.tensor([3, 1, 1], device=device)
     actual = with_gradients(torch.compile(ours, fullgraph=True, backend="aot_eager")(ids), ours.weight)
@@ -174,7 +176,9 @@ def test_embedding_options(device):
 
 def test_compiled_transforms(device):
     def per_sample_gradients(ops, table, ids):
-        return torch.vmap(torch.func.grad(lambda table, ids: ops.embedding(ids, table).sin().sum()), (None, 0))(table, ids)
+        return torch.vmap(torch.func.grad(lambda table, ids: ops.embedding(ids, table).sin().sum()), (None, 0))(
+            table, ids
+        )
 
     inputs = torch.randn(4, 3, device=device), torch.tensor([[1, 1], [0, 2]], device=device)
     compiled = torch.compile(per_sample_gradients, fullgraph=True, backend="aot_eager")

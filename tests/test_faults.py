@@ -11,13 +11,7 @@ import torch
 
 import safeops
 from tests.cases import SIZE, every_case, spoilt
-from tests.support import COMPLEX, FLOATS, INF, NAN, ROOT, assert_equal, fields, next_line, on_another_thread
-
-
-def fault_of(function, *args, **kwargs):
-    with pytest.raises(safeops.SafeOpsError) as caught:
-        function(*args, **kwargs)
-    return caught.value
+from tests.support import COMPLEX, FLOATS, INF, NAN, ROOT, assert_equal, fault_of, fields, next_line, on_another_thread
 
 
 @every_case
@@ -65,7 +59,10 @@ def test_extreme_indices(value, device):
     for dtype in (torch.int64, torch.int32)[: 1 + (-(2**31) <= value < 2**31)]:
         index = torch.tensor([1, value], dtype=dtype, device=device)
         table = torch.zeros(5, 32, dtype=torch.bfloat16, device=device)
-        for fault in (fault_of(safeops.embedding, index, table), fault_of(safeops.index_add, table, 0, index, table[:2])):
+        for fault in (
+            fault_of(safeops.embedding, index, table),
+            fault_of(safeops.index_add, table, 0, index, table[:2]),
+        ):
             assert fields(fault, "position", "value", "lowest", "highest") == ((1,), value, value, value)
 
 
@@ -236,7 +233,7 @@ def test_a_library_call_also_shows_the_users_line():
     library = {}
     source = "def encode(op, *args):\n    return op(*args)"
     exec(compile(source, os.path.join(sys.prefix, "site-packages", "library.py"), "exec"), library)
-    fault = fault_of(library["encode"], safeops.embedding, torch.tensor(5), torch.zeros(2, 2))
+    fault = fault_of(lambda: library["encode"](safeops.embedding, torch.tensor(5), torch.zeros(2, 2)))
     assert fault.call_site.filename.endswith("library.py")
     assert "test_faults.py" in str(fault).split("from: ")[1]
 

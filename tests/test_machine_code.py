@@ -40,7 +40,9 @@ def test_nothing_can_end_the_context(architecture):
 
 
 def test_no_spills(architecture):
-    usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage", architecture))
+    usage = re.findall(
+        r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage", architecture)
+    )
     assert len(usage) == len(kernels(architecture, ""))
     assert [name for name, stack, local in usage if int(stack) or int(local)] == []
 
@@ -50,7 +52,9 @@ def test_moves_issue_four_wide_loads_before_a_wide_store(name, architecture):
     (kernel,) = kernels(architecture, rf"\d{name}.*Bits")
     accesses = [name for name in kernel if name.startswith(("LDG", "STG"))]
     first = next(place for place, name in enumerate(accesses) if ".128" in name)
-    assert [(name[:3], ".128" in name) for name in accesses[first : first + 8]] == [("LDG", True)] * 4 + [("STG", True)] * 4
+    assert [(name[:3], ".128" in name) for name in accesses[first : first + 8]] == [("LDG", True)] * 4 + [
+        ("STG", True)
+    ] * 4
 
 
 @pytest.mark.parametrize("name", ["atomic_add_kernel", "reduce_level_kernel"])

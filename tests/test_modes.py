@@ -10,17 +10,7 @@ import torch
 
 import safeops
 from tests.cases import every_case, spoilt
-from tests.support import INF, NAN, fields, next_line, on_another_thread, run_script
-
-
-def look_up(ids, device, **options):
-    return safeops.embedding(torch.tensor(ids, device=device), torch.ones(3, 2, device=device), **options)
-
-
-def pending():
-    with pytest.raises(safeops.SafeOpsError) as caught:
-        safeops.check()
-    return caught.value
+from tests.support import INF, NAN, fields, look_up, next_line, on_another_thread, pending, run_script
 
 
 @every_case
@@ -142,7 +132,12 @@ def test_nested_collects(device):
 
 @pytest.mark.parametrize(
     "use",
-    [safeops.configure, safeops.options, lambda **o: look_up([0], "cpu", **o), lambda **o: safeops.nn.Embedding(1, 1, **o)],
+    [
+        safeops.configure,
+        safeops.options,
+        lambda **o: look_up([0], "cpu", **o),
+        lambda **o: safeops.nn.Embedding(1, 1, **o),
+    ],
 )
 def test_a_misspelt_option_is_refused(use):
     with pytest.raises(ValueError, match="on_fault cannot be 'deferr'; choose from 'raise', 'defer', 'warn'"):

@@ -59,7 +59,14 @@ def scaled_step_that_always_updates(model, optimizer, ids, scaler):
         scaler.update()
 
 
-STEPS = [plain_step, closure_step, keyword_closure_step, scaled_step, clipped_scaled_step, scaled_step_that_always_updates]
+STEPS = [
+    plain_step,
+    closure_step,
+    keyword_closure_step,
+    scaled_step,
+    clipped_scaled_step,
+    scaled_step_that_always_updates,
+]
 
 
 def compare_with_skipping_the_batch(make_optimizer, step, device):

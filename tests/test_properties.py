@@ -9,7 +9,9 @@ import safeops
 from tests.support import INF, NAN, assert_equal, whole_numbers
 from tests.test_layouts import misaligned, padded, strided, transposed
 
-seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+seeded = settings(
+    max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 
 # op: (its index picks slices, the name of the values that it reads, how it combines old and new)
 OPS = {
@@ -44,7 +46,14 @@ def reference(op, table, dim, index, source):
         fault = {"argument": "index", "total": index.size, "valid": valid, "dim": dim}
         fault |= {"lowest": min(values), "highest": max(values)}
     elif bad := [(position, float(value)) for position, value in read if not np.isfinite(value)]:
-        fault = {"argument": value_name, "total": source.size, "valid": None, "dim": None, "lowest": None, "highest": None}
+        fault = {
+            "argument": value_name,
+            "total": source.size,
+            "valid": None,
+            "dim": None,
+            "lowest": None,
+            "highest": None,
+        }
     else:
         return result, None
     return result, {**fault, "op": op, "position": bad[0][0], "value": bad[0][1], "count": len(bad)}

@@ -36,7 +36,10 @@ def test_opcheck(case, device):
     assert recorder.calls
     for op, args in recorder.calls:
         is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
-        leaves = [a.detach().clone().requires_grad_(a.is_floating_point()) if t else a for a, t in zip(args, is_tensor, strict=True)]
+        leaves = [
+            a.detach().clone().requires_grad_(a.is_floating_point()) if t else a
+            for a, t in zip(args, is_tensor, strict=True)
+        ]
         torch.library.opcheck(op, tuple(leaves))
 
 
@@ -63,9 +66,13 @@ def test_func_grad_jvp_and_hessian(case, device):
             return function(*values).sin().sum()
 
         with forward_ad.dual_level():
-            tangent = forward_ad.unpack_dual(function(*values[:-1], forward_ad.make_dual(values[-1], tangents[-1]))).tangent
+            tangent = forward_ad.unpack_dual(
+                function(*values[:-1], forward_ad.make_dual(values[-1], tangents[-1]))
+            ).tangent
         jvp = torch.func.jvp(function, tuple(values), tangents)
-        results.append((torch.func.grad(loss, argnums)(*values), jvp, tangent, torch.func.hessian(loss, argnums)(*values)))
+        results.append(
+            (torch.func.grad(loss, argnums)(*values), jvp, tangent, torch.func.hessian(loss, argnums)(*values))
+        )
     torch.testing.assert_close(*results)
 
 
@@ -83,7 +90,9 @@ def test_vmap_of_any_arguments_matches_a_loop(case, device):
         if case.name.endswith("_") and dims[1] is None:
             continue  # as in stock, an unbatched destination cannot take a batch
         inputs = [stack if dim else stack[..., 0] for stack, dim in zip(stacks, dims, strict=True)]
-        loop = [with_gradient(stock, *(s[..., i if d else 0] for s, d in zip(stacks, dims, strict=True))) for i in (0, 1)]
+        loop = [
+            with_gradient(stock, *(s[..., i if d else 0] for s, d in zip(stacks, dims, strict=True))) for i in (0, 1)
+        ]
         expected = tuple(map(torch.stack, zip(*loop, strict=True)))
         torch.testing.assert_close(torch.vmap(partial(with_gradient, safeops), dims)(*inputs), expected)
 
@@ -102,7 +111,9 @@ def test_per_sample_gradients_with_embedding_options(device):
     def gradient(ops, ids):
         return torch.func.grad(lambda table: ops.embedding(ids, table, 0, scale_grad_by_freq=True).sin().sum())(table)
 
-    torch.testing.assert_close(torch.vmap(partial(gradient, safeops))(ids), torch.stack([gradient(stock, row) for row in ids]))
+    torch.testing.assert_close(
+        torch.vmap(partial(gradient, safeops))(ids), torch.stack([gradient(stock, row) for row in ids])
+    )
 
 
 @every_case
@@ -111,7 +122,9 @@ def test_activation_checkpointing(case, use_reentrant, device):
     index, *values = case.inputs(device, requires_grad=True)
     ours, theirs = both(case, index)
     checkpoint(lambda *values: ours(*values).sin(), *values, use_reentrant=use_reentrant).sum().backward()
-    torch.testing.assert_close([value.grad for value in values], list(torch.autograd.grad(theirs(*values).sin().sum(), values)))
+    torch.testing.assert_close(
+        [value.grad for value in values], list(torch.autograd.grad(theirs(*values).sin().sum(), values))
+    )
 
 
 @every_case

@@ -22,20 +22,28 @@ py::tuple to_tuple(const Fault& fault) {
                         tally.lowest, tally.highest, fault.ticket, fault.context, fault.repeats);
 }
 
-py::list drain(bool only_rung) {
-  std::vector<Fault> faults;
-  {
-    const py::gil_scoped_release released;
-    for (const int device : cuda::deferring_devices(only_rung)) {
-      on_device(device, [&](const cuda::Queue& queue) {
-        if (cuda::is_capturing(queue)) return;  // a wait would break the capture
-        const std::vector<Fault> found = cuda::drain(queue);
-        faults.insert(faults.end(), found.begin(), found.end());
-      });
-    }
+// Empty during a capture, which a wait on any device would break.
+std::optional<std::vector<Fault>> drain_devices(bool only_rung) {
+  const py::gil_scoped_release released;
+  bool is_capturing = false;
+  for (const int device : cuda::deferring_devices(false)) {
+    on_device(device, [&](const cuda::Queue& queue) { is_capturing |= cuda::is_capturing(queue); });
   }
+  if (is_capturing) return std::nullopt;
+  std::vector<Fault> faults;
+  for (const int device : cuda::deferring_devices(only_rung)) {
+    on_device(device, [&](const cuda::Queue& queue) {
+      for (const Fault& fault : cuda::drain(queue)) faults.push_back(fault);
+    });
+  }
+  return faults;
+}
+
+py::object drain(bool only_rung) {
+  const auto faults = drain_devices(only_rung);
+  if (!faults) return py::none();
   py::list tuples;
-  for (const Fault& fault : faults) tuples.append(to_tuple(fault));
+  for (const Fault& fault : *faults) tuples.append(to_tuple(fault));
   return tuples;
 }
 

@@ -71,7 +71,9 @@ Request request_for(Action action, const Tensor& table, const Tensor& index, con
           batch_dims,
           skipped,
           (flags & kReportsIndices) != 0,
-          flags & kRejectsInfinity ? Finite::kAll : flags & kRejectsNan ? Finite::kNan : Finite::kOff,
+          flags & kRejectsInfinity ? Finite::kAll
+          : flags & kRejectsNan    ? Finite::kNan
+                                   : Finite::kOff,
           (flags & kScansFirst) != 0,
           (flags & kOrdered) != 0};
 }
@@ -110,7 +112,8 @@ int64_t execute(const Job& job, std::optional<int> device, int64_t flags, int64_
     } else if (bytes > 0 && !workspace) {
       status = static_cast<int64_t>(bytes);
     } else {
-      status = status_of(cuda::run(job, queue, unpacked, bytes > 0 ? workspace_data(*workspace, *device, bytes) : nullptr));
+      status =
+          status_of(cuda::run(job, queue, unpacked, bytes > 0 ? workspace_data(*workspace, *device, bytes) : nullptr));
     }
   });
   return status;
@@ -119,7 +122,8 @@ int64_t execute(const Job& job, std::optional<int> device, int64_t flags, int64_
 int64_t gather_into(Tensor out, Tensor table, Tensor index, int64_t dim, int64_t batch_dims, int64_t skipped,
                     int64_t flags, int64_t route) {
   const std::optional<int> device = common_device(out, table, index);
-  const Request request = request_for(Action::kGather, table, index, out, dim, batch_dims, skipped, flags & ~kScansFirst);
+  const Request request =
+      request_for(Action::kGather, table, index, out, dim, batch_dims, skipped, flags & ~kScansFirst);
   return execute(plan(request), device, flags, route, std::nullopt);
 }
 

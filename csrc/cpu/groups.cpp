@@ -39,7 +39,8 @@ void sort_by_counting(const Problem& problem, const KeySpace& space, const std::
   }
 }
 
-void sort_by_comparing(const Problem& problem, const KeySpace& space, const std::vector<int64_t>& keys, Groups& groups) {
+void sort_by_comparing(const Problem& problem, const KeySpace& space, const std::vector<int64_t>& keys,
+                       Groups& groups) {
   std::vector<std::pair<int64_t, int64_t>> pairs;
   pairs.reserve(problem.units);
   for (int64_t unit = 0; unit < problem.units; ++unit) {
@@ -63,11 +64,11 @@ Groups group_by_destination(const Problem& problem) {
   std::vector<int64_t> keys(problem.units);
   const int64_t tasks = task_count(problem.units * 16);
   Groups groups;
-  groups.bad_index =
-      gather_findings(tasks, [&](int64_t task) {
-        const Share share = reader_share(problem, task, tasks);
-        return walk<false>(share, KeyWriter{problem.table, Divider::by(space.bytes_per_key), keys.data() + share.begin});
-      }).bad_index;
+  groups.bad_index = gather_findings(tasks, [&](int64_t task) {
+                       const Share share = reader_share(problem, task, tasks);
+                       return walk<false>(share, KeyWriter{problem.table, Divider::by(space.bytes_per_key),
+                                                           keys.data() + share.begin});
+                     }).bad_index;
   const bool counts = space.count <= kMostKeysPerUnitToCount * problem.units;
   (counts ? sort_by_counting : sort_by_comparing)(problem, space, keys, groups);
   return groups;

@@ -105,8 +105,9 @@ Findings move_as(const Problem& problem) {
   Findings findings;
   with_word(problem.element_size, [&](auto word) {
     using Word = typename decltype(word)::type;
-    findings = on_every_share<kAction>(
-        problem, [&](const Share& share) { return walk<false, sizeof(Word)>(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}}); });
+    findings = on_every_share<kAction>(problem, [&](const Share& share) {
+      return walk<false, sizeof(Word)>(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}});
+    });
   });
   return findings;
 }

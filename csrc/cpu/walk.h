@@ -104,17 +104,20 @@ __attribute__((flatten)) inline Findings walk(const Share& share, const Visitor&
   const auto prefetch = [=](const Line& line, const IndexRule& own, uint64_t low, auto index_type) {
     if (!prefetches || line.length <= kUnitsAhead) return;
     const int64_t ahead = load<typename decltype(index_type)::type>(line.index + kUnitsAhead * line.stride.index) - low;
-    if (own.selects(ahead)) prefetch_row(line.table + kUnitsAhead * line.stride.table + ahead * line.indexed_stride, unit_bytes);
+    if (own.selects(ahead))
+      prefetch_row(line.table + kUnitsAhead * line.stride.table + ahead * line.indexed_stride, unit_bytes);
   };
-  const bool is_usual = kElementSize > 0 && problem.index.is_64_bit && inner.stride.index == 8 && inner.stride.table == 0 &&
-                        inner.stride.dense == kElementSize && problem.indexed_stride == kElementSize;
+  const bool is_usual = kElementSize > 0 && problem.index.is_64_bit && inner.stride.index == 8 &&
+                        inner.stride.table == 0 && inner.stride.dense == kElementSize &&
+                        problem.indexed_stride == kElementSize;
 
   bool bad_index = false;
   for (int64_t unit = share.begin; unit < share.end;) {
     const int64_t length = std::min(inner.size - (unit == share.begin ? unit % inner.size : 0), share.end - unit);
     const Offsets at = problem.locate(unit);
-    Line line{problem.index.data + at.index, problem.table + at.table, problem.dense + at.dense, inner.stride,
-              problem.indexed_stride, length};
+    Line line{problem.index.data + at.index, problem.table + at.table,
+              problem.dense + at.dense,      inner.stride,
+              problem.indexed_stride,        length};
     unit += length;
     if (is_usual) {
       line.stride = {8, 0, kElementSize};

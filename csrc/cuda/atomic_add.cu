@@ -14,7 +14,7 @@ inline constexpr bool kHasAtomicAdd = kIsFloat16<T> || (std::is_arithmetic_v<T> 
 // so exactly one thread sees each element leave the finite range, and no second pass is needed.
 template <class T, int kCount>
 __device__ __forceinline__ void add_huge(const Problem& problem, const Reduction& reduction, const Sink& sink,
-                                      int64_t offset, Pack<T, kCount> addends) {
+                                         int64_t offset, Pack<T, kCount> addends) {
   Pack<T, kCount> before, after;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -29,9 +29,9 @@ __device__ __forceinline__ void add_huge(const Problem& problem, const Reduction
 // A unit is kCount contiguous elements.
 template <class T, int kCount>
 __global__ __launch_bounds__(kThreads, 2) void atomic_add_kernel(const __grid_constant__ Problem problem,
-                                                              const __grid_constant__ Reduction reduction,
-                                                              const MagnitudeTest huge,
-                                                              const __grid_constant__ Sink sink) {
+                                                                 const __grid_constant__ Reduction reduction,
+                                                                 const MagnitudeTest huge,
+                                                                 const __grid_constant__ Sink sink) {
   if (scan_faulted(sink)) return;
   walk(problem, sink, [&](const Batch& batch) {
     Pack<T, kCount> packs[kInFlight];
@@ -74,7 +74,8 @@ void add_atomically(const Job& job, const Launch& launch) {
     using T = typename decltype(number)::type;
     // A unit is as wide as one atomic, no wider: a warp's atomics then fall in the fewest sectors.
     if constexpr (kIsFloat16<T> || std::is_same_v<T, float>) {
-      if (launch.has_vector_atomics && splits_into(job.problem, 16)) return start_adding<T, 16 / sizeof(T)>(job, launch);
+      if (launch.has_vector_atomics && splits_into(job.problem, 16))
+        return start_adding<T, 16 / sizeof(T)>(job, launch);
     }
     if constexpr (kIsFloat16<T>) {
       if (splits_into(job.problem, 4)) return start_adding<T, 2>(job, launch);

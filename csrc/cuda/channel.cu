@@ -100,7 +100,8 @@ void Channel::run_unchecked(cudaStream_t stream, const Enqueue& enqueue) const {
 std::optional<Fault> Channel::run_and_wait(cudaStream_t stream, const Enqueue& enqueue) {
   const Loan loan(*this);
   try {
-    enqueue(launch_on(stream, {records_ + loan.record, device_bells_ + loan.record, next_ticket(), 0, 0, false, false}));
+    enqueue(
+        launch_on(stream, {records_ + loan.record, device_bells_ + loan.record, next_ticket(), 0, 0, false, false}));
   } catch (...) {
     settle(stream, loan.record);  // an earlier kernel of this call must not leave its fault to the next
     throw;
@@ -117,7 +118,8 @@ std::optional<Fault> Channel::settle(cudaStream_t stream, int record) {
 int Channel::lane_of(cudaStream_t stream) {
   const auto known = std::find(streams_.begin(), streams_.end(), stream);
   if (known != streams_.end()) return static_cast<int>(known - streams_.begin());
-  if (streams_.size() == kStreamLanes) return static_cast<int>(reinterpret_cast<uintptr_t>(stream) % (kStreamLanes - 1));
+  if (streams_.size() == kStreamLanes)
+    return static_cast<int>(reinterpret_cast<uintptr_t>(stream) % (kStreamLanes - 1));
   streams_.push_back(stream);
   return static_cast<int>(streams_.size()) - 1;
 }
@@ -146,9 +148,8 @@ std::vector<Fault> Channel::drain(cudaStream_t stream) {
   // The whole device, because a graph can be replayed on a stream that was never seen here.
   const auto wait = [] { check(cudaDeviceSynchronize(), "waiting for deferred checks"); };
   if (!has_rung()) wait();
-  // Taking the lock even so lets a drain on another thread finish first.
-  const std::unique_lock alone(draining_);
   if (!has_rung()) return {};
+  const std::unique_lock alone(draining_);
   wait();
   return take(stream, kWaitingRecords, deferred_in_use_, kDeferredBell);
 }

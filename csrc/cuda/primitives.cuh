@@ -64,9 +64,9 @@ __device__ __forceinline__ void add_pack(char* address, const Pack<T, kCount>& p
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   if constexpr (sizeof(pack) == 16) {
     const uint4 v = bit_cast<uint4>(pack);
-#define SAFEOPS_RED(type)                                                                                    \
-  asm volatile("red.global.add" type " [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)), \
-               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)                                                        \
+#define SAFEOPS_RED(type)                                                                                           \
+  asm volatile("red.global.add" type " [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)), "r"(v.x), \
+               "r"(v.y), "r"(v.z), "r"(v.w)                                                                         \
                : "memory")
     if constexpr (std::is_same_v<T, float>) atomicAdd(reinterpret_cast<float4*>(address), bit_cast<float4>(v));
     if constexpr (std::is_same_v<T, Half>) SAFEOPS_RED(".noftz.v4.f16x2");

@@ -68,7 +68,7 @@ __device__ __forceinline__ void report(const Sink& sink, Offence offence, bool i
 // An overflow cannot be found again by a second walk, so its thread reports it at once.
 // `before` and `after` hold `count` contiguous elements of the table.
 __device__ __forceinline__ void report_overflows(const Problem& problem, const TableOrder& order, const Sink& sink,
-                                                     int64_t offset, Bits before, Bits after, int count) {
+                                                 int64_t offset, Bits before, Bits after, int count) {
   Tally tally;
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {

@@ -34,15 +34,17 @@ struct Segments {
 template <class Body>
 __device__ __forceinline__ void for_each_own_pack(const Segments& segments, int64_t count, const Body& body) {
   const int64_t step = int64_t{gridDim.x} * kThreads;
-  for (int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x; item < count * segments.packs_per_row; item += step) {
+  for (int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x; item < count * segments.packs_per_row;
+       item += step) {
     const int64_t outer = segments.by_packs_per_row.divide(item);
     body(outer, item - outer * segments.packs_per_row);
   }
 }
 
 // Checks each index, before it is narrowed to a key. `rows` has no finiteness test.
-static __global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ Problem rows, const Divider to_key,
-                                                               const uint64_t no_key, uint64_t* keys, int64_t* numbers,
+static __global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ Problem rows,
+                                                               const Divider to_key, const uint64_t no_key,
+                                                               uint64_t* keys, int64_t* numbers,
                                                                const __grid_constant__ Sink sink) {
   const bool writes_nothing = scan_faulted(sink);
   walk(rows, sink, [&](const Batch& batch) {
@@ -67,7 +69,8 @@ __global__ __launch_bounds__(kThreads) void assign_last_kernel(const __grid_cons
     const uint64_t key = level.keys[term];
     if (key == segments.no_key) return;
     const int64_t column = pack * elements;
-    const auto value = load_whole<Value>(rows.dense + rows.locate(level.rows[term]).dense + column * rows.unit.stride.dense);
+    const auto value =
+        load_whole<Value>(rows.dense + rows.locate(level.rows[term]).dense + column * rows.unit.stride.dense);
     seen |= rows.finite.marks(value);
     if (term + 1 == level.terms || level.keys[term + 1] != key) {
       store_whole(rows.table + key * segments.bytes_per_key + column * rows.unit.stride.table, value);
@@ -123,7 +126,7 @@ struct ChunkReducer {
       for (int slot = 0; slot < kInFlight; ++slot) {
         if (first + slot >= end) break;
         if (keys[slot] != key) {
-          is_first_run && level.next_keys ? hand_on(0, key, total) : finish(key, total);
+          is_first_run&& level.next_keys ? hand_on(0, key, total) : finish(key, total);
           is_first_run = false;
           key = keys[slot];
           total = identity();
@@ -142,8 +145,10 @@ struct ChunkReducer {
   }
 
   __device__ __forceinline__ int64_t offset_of(int64_t row) const {
-    if constexpr (kIsFirstLevel) return rows.locate(row).dense + pack * kCount * rows.unit.stride.dense;
-    else return total_offset(row);
+    if constexpr (kIsFirstLevel)
+      return rows.locate(row).dense + pack * kCount * rows.unit.stride.dense;
+    else
+      return total_offset(row);
   }
 
   __device__ __forceinline__ int64_t total_offset(int64_t term) const {
@@ -160,8 +165,10 @@ struct ChunkReducer {
   __device__ __forceinline__ void absorb(Total& total, const Term& term) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if constexpr (kIsFirstLevel) total.values[i] = reduction.combine(total.values[i], reduction.term(term.values[i]));
-      else total.values[i] = reduction.combine(total.values[i], term.values[i]);
+      if constexpr (kIsFirstLevel)
+        total.values[i] = reduction.combine(total.values[i], reduction.term(term.values[i]));
+      else
+        total.values[i] = reduction.combine(total.values[i], term.values[i]);
     }
   }
 
@@ -177,18 +184,20 @@ struct ChunkReducer {
     const Stored before = load_whole<Stored>(rows.table + offset);
     Stored after;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) after.values[i] = narrow<T>(reduction.combine(widen(before.values[i]), total.values[i]));
+    for (int i = 0; i < kCount; ++i)
+      after.values[i] = narrow<T>(reduction.combine(widen(before.values[i]), total.values[i]));
     store_whole(rows.table + offset, after);
-    if (rows.finite.rejects(after)) report_overflows(rows, reduction.order, sink, offset, bits_of(before), bits_of(after), kCount);
+    if (rows.finite.rejects(after))
+      report_overflows(rows, reduction.order, sink, offset, bits_of(before), bits_of(after), kCount);
   }
 };
 
 template <class T, int kCount, bool kIsFirstLevel>
 __global__ __launch_bounds__(kThreads, 2) void reduce_level_kernel(const __grid_constant__ Problem rows,
-                                                                const __grid_constant__ Reduction reduction,
-                                                                const __grid_constant__ Segments segments,
-                                                                const __grid_constant__ Level level,
-                                                                const __grid_constant__ Sink sink) {
+                                                                   const __grid_constant__ Reduction reduction,
+                                                                   const __grid_constant__ Segments segments,
+                                                                   const __grid_constant__ Level level,
+                                                                   const __grid_constant__ Sink sink) {
   const int64_t chunks = (level.terms + kChunk - 1) / kChunk;
   uint64_t seen = 0;
   for_each_own_pack(segments, chunks, [&](int64_t chunk, int64_t pack) {

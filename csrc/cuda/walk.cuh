@@ -30,7 +30,8 @@ template <class Body>
 __device__ __forceinline__ void for_each_own_unit(const Problem& problem, const Body& body) {
   for_each_batch_start(problem, [&](int64_t first) {
 #pragma unroll 1
-    for (int64_t unit = first; unit < first + kThreads * kInFlight && unit < problem.units; unit += kThreads) body(unit);
+    for (int64_t unit = first; unit < first + kThreads * kInFlight && unit < problem.units; unit += kThreads)
+      body(unit);
   });
 }
 
@@ -69,9 +70,8 @@ __device__ __forceinline__ void walk(const Problem& problem, const Sink& sink, c
     seen |= body(batch);
   });
 
-  report(sink, kBadIndex, bad_index && problem.reports_indices, [&](Tally& tally) {
-    for_each_own_unit(problem, [&](int64_t unit) { tally_index(problem, unit, tally); });
-  });
+  report(sink, kBadIndex, bad_index && problem.reports_indices,
+         [&](Tally& tally) { for_each_own_unit(problem, [&](int64_t unit) { tally_index(problem, unit, tally); }); });
   report(sink, kBadValue, problem.finite.fails(seen), [&](Tally& tally) {
     for_each_own_unit(problem, [&](int64_t unit) { tally_values(problem, unit, 0, problem.unit.elements, tally); });
   });

@@ -22,7 +22,9 @@ def _print_pending() -> bool:
     channel.wait()
     error = ledger.take_pending()
     if error:
-        print(f"safeops: a deferred fault was never raised\n{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        print(
+            f"safeops: a deferred fault was never raised\n{type(error).__name__}: {error}", file=sys.stderr, flush=True
+        )
     return error is not None
 
 

@@ -46,6 +46,9 @@ class Call(NamedTuple):
     destination: Destination
     explainer: Explainer | None
 
+    def fault(self, raw: RawFault) -> Fault:
+        return Fault(self.site, self.explainer.explain(raw) if self.explainer else None, raw.ticket, raw.repeats)
+
 
 class _Channel:
     def __init__(self) -> None:
@@ -110,17 +113,22 @@ class _Channel:
         """Waits for every call that did not, and files their faults."""
         if self.is_used:
             with self._drain_lock:
-                self.guards_weights = self._replays_guard_weights
-                self._drain(only_rung=False)
+                guarded, self.guards_weights = self.guards_weights, self._replays_guard_weights
+                if not self._drain(only_rung=False):
+                    self.guards_weights |= guarded
 
     def wait_for_replays(self) -> None:
         """Before a collect() block opens, or it would take the faults of earlier replays."""
         if self.has_graphs:
             self.wait()
 
-    def _drain(self, only_rung: bool) -> None:
-        raws = sorted(map(RawFault._make, _native.library.drain(only_rung)), key=lambda raw: raw.ticket)
-        ledger.file([self._identify(raw) for raw in raws])
+    def _drain(self, only_rung: bool) -> bool:
+        """False if a graph is being captured, so that nothing could be read."""
+        records = _native.library.drain(only_rung)
+        if records:
+            raws = sorted(map(RawFault._make, records), key=lambda raw: raw.ticket)
+            ledger.file([self._identify(raw) for raw in raws])
+        return records is not None
 
     def _identify(self, raw: RawFault) -> tuple[Fault, Destination]:
         shift = _native.library.CONTEXT_SHIFT
@@ -132,7 +140,7 @@ class _Channel:
             is_replay = self._captured_routes.get(call) == route
         # A graph outlives the block that it was captured in, so a replay goes to the block open now.
         destination = len(ledger.collectors) if is_replay and ledger.collectors else call.destination
-        return Fault(call.site, call.explainer and call.explainer.explain(raw), raw.ticket, raw.repeats), destination
+        return call.fault(raw), destination
 
 
 channel = _Channel()

@@ -90,7 +90,9 @@ class Fault:
         line, user_line, module, _ = self.site.place
         details = []
         if module:
-            details.append(f"  in:   {module.path} ({module.description})" if module.path else f"  in:   {module.description}")
+            details.append(
+                f"  in:   {module.path} ({module.description})" if module.path else f"  in:   {module.description}"
+            )
         if line:
             details.append(f"  at:   {_show(line)}")
         if user_line:

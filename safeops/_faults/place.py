@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+import torch.fx
 from torch.nn import Module
 
 from safeops import _torch_internals
@@ -63,25 +64,31 @@ def _origin(filename: str) -> _Origin:
 
 
 def current_place() -> Place:
-    """Walks this thread's stack once."""
-    line = user_line = innermost = outermost = None
+    line, user_line, calls = _walk_stack()
+    return Place(line, user_line, _name(calls[0].f_locals["self"], calls[-1].f_locals["self"]) if calls else None)
+
+
+def _walk_stack() -> tuple[Line | None, Line | None, list[FrameType]]:
+    """A Place's two lines, and the frames of the running modules, innermost first."""
+    line = user_line = None
+    calls = []
     is_located = False
-    module_call = _torch_internals.MODULE_CALL
-    frame: FrameType | None = sys._getframe(1)
+    module_call, is_generated = _torch_internals.MODULE_CALL, _torch_internals.is_generated
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         code = frame.f_code
         if code is module_call:
-            innermost, outermost = innermost or frame, frame
-        elif not is_located and (origin := _origin(code.co_filename)) is not _Origin.INTERNAL:
+            calls.append(frame)
+        elif (
+            not is_located and (origin := _origin(code.co_filename)) is not _Origin.INTERNAL and not is_generated(frame)
+        ):
             is_located = origin is _Origin.USER
             if line is None:
                 line = Line(code.co_filename, frame.f_lineno, code.co_name)
             elif is_located:
                 user_line = Line(code.co_filename, frame.f_lineno, code.co_name)
         frame = frame.f_back
-    if innermost is None or outermost is None:
-        return Place(line, user_line, None)
-    return Place(line, user_line, _name(innermost.f_locals["self"], outermost.f_locals["self"]))
+    return line, user_line, calls
 
 
 def traced_place() -> Place:
@@ -109,15 +116,16 @@ def resolve(noted: Place | None) -> Place:
         return current_place()
     if not noted.is_traced:
         return noted
-    running = current_place()
-    module, outer = noted.module or running.module, running.module
-    if noted.module and outer and outer.description.startswith(noted.module.root + "("):
+    line, user_line, calls = _walk_stack()
+    running = [module for call in calls if not isinstance(module := call.f_locals["self"], torch.fx.GraphModule)]
+    outer = _name(running[0], running[-1]) if running else None
+    name = noted.module or outer
+    if noted.module and outer and type(running[0]).__name__ == noted.module.root:
         parts = (outer.path, noted.module.path)
-        path = None if None in parts else ".".join(filter(None, parts))
-        module = ModuleName(path, noted.module.description, outer.root)
-    if noted.line is None:
-        return Place(running.line, running.user_line, module)
-    return Place(noted.line, noted.user_line, module)
+        name = ModuleName(
+            None if None in parts else ".".join(filter(None, parts)), noted.module.description, outer.root
+        )
+    return Place(noted.line, noted.user_line, name) if noted.line else Place(line, user_line, name)
 
 
 class _KnownName(NamedTuple):

@@ -31,9 +31,8 @@ def require_tensors(op: str, names: tuple[str, ...], *tensors: Tensor) -> None:
 
 
 def wrap_dim(op: str, dim: int, rank: int) -> int:
-    if type(dim) is not int:
-        if isinstance(dim, bool) or not hasattr(dim, "__index__"):
-            raise TypeError(f"{op}(): argument 'dim' must be int, not {type(dim).__name__}")
+    if type(dim) is not int and (isinstance(dim, bool) or not hasattr(dim, "__index__")):
+        raise TypeError(f"{op}(): argument 'dim' must be int, not {type(dim).__name__}")
     dim = operator.index(dim)
     rank = rank or 1
     if not -rank <= dim < rank:

@@ -81,7 +81,14 @@ class Lookup(linear.Gather):
     schema = "Tensor weight, Tensor ids, int padding_row, bool by_frequency, bool sparse"
 
     def compute(
-        self, weight: Tensor, ids: Tensor, padding_row: int, by_frequency: bool, sparse: bool, indexing: Indexing, check: Check
+        self,
+        weight: Tensor,
+        ids: Tensor,
+        padding_row: int,
+        by_frequency: bool,
+        sparse: bool,
+        indexing: Indexing,
+        check: Check,
     ) -> Tensor:
         return kernels.gather(weight, ids, (*ids.shape, weight.shape[-1]), indexing, check)
 

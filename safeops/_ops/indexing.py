@@ -80,7 +80,9 @@ class Launch(NamedTuple):
     def _bad_index(self, raw: RawFault, space: list[int]) -> Finding:
         position, _ = self.indexing.split(unravel(raw.position, space), len(self.index_shape), raw.index)
         added = self.indexing.added_to_index
-        position, shape, strides = (_as_passed(axes, added) for axes in (position, self.index_shape, self.index_strides))
+        position, shape, strides = (
+            _as_passed(axes, added) for axes in (position, self.index_shape, self.index_strides)
+        )
         total = math.prod(shape)
         count = raw.count * total // math.prod(space)
         dim, size = self.indexing.dim, self.table_shape[self.indexing.dim]
@@ -90,7 +92,9 @@ class Launch(NamedTuple):
         if stored != total:
             summary += f" ({count * stored // total:,} of {stored:,} before the index was expanded)"
         if count > 1:
-            summary += f", all of them {raw.index}" if raw.lowest == raw.highest else f", from {raw.lowest} to {raw.highest}"
+            summary += (
+                f", all of them {raw.index}" if raw.lowest == raw.highest else f", from {raw.lowest} to {raw.highest}"
+            )
         notes = [summary]
         if self.index_name == "index":  # the ops that take a `dim`; in stock's words, which people search for
             notes.append(f"index {raw.index} is out of bounds for dimension {dim} with size {size}")
@@ -106,7 +110,8 @@ class Launch(NamedTuple):
         notes = [f"{raw.count:,} of {total:,} values read {'is' if raw.count == 1 else 'are'} not finite"]
         if self.index_name:
             verb = "was selected" if self.reads_table else "is sent on"
-            notes.append(f"it {verb} by {subscript(self.index_name, _as_passed(in_index, indexing.added_to_index))}, which is {raw.index}")
+            in_index = _as_passed(in_index, indexing.added_to_index)
+            notes.append(f"it {verb} by {subscript(self.index_name, in_index)}, which is {raw.index}")
         if self.reads_table:
             position = _as_passed(in_table, indexing.added_to_table)
         else:

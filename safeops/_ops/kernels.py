@@ -11,7 +11,7 @@ from torch import Tensor
 from safeops import _native
 from safeops._faults import ledger, place
 from safeops._faults.channel import Call, RawFault, channel
-from safeops._faults.fault import Fault, Site
+from safeops._faults.fault import Site
 from safeops._faults.settings import Check
 from safeops._ops.indexing import Indexing, Launch
 
@@ -91,7 +91,9 @@ def _run(
             route = channel.route(call)
             flags &= ~_C.SCANS_FIRST
 
-    while status := op(target, source, index, indexing.dim, indexing.batch_dims, indexing.skipped, flags, route, *extra):
+    while status := op(
+        target, source, index, indexing.dim, indexing.batch_dims, indexing.skipped, flags, route, *extra
+    ):
         if status > 0:
             extra = (extra[0], target.new_empty(status, dtype=torch.uint8))
             continue
@@ -102,7 +104,7 @@ def _run(
             route = channel.captured_route(call)
             flags = flags & ~_C.SCANS_FIRST | _C.CAPTURED
             continue
-        fault = Fault(call.site, call.explainer and call.explainer.explain(raw), raw.ticket)
+        fault = call.fault(raw)
         if call.destination == "raise":
             raise ledger.error_to_raise(fault)
         ledger.file([(fault, call.destination)])

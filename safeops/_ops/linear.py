@@ -45,7 +45,9 @@ class Gather(Primitive):
     def jvp(self, tangents: Sequence[Tensor], shape: torch.Size, index: Tensor, *rest: object) -> Tensor:
         return self(tangents[0], index, *rest)
 
-    def vmap(self, size: int, dims: Sequence[int | None], table: Tensor, index: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    def vmap(
+        self, size: int, dims: Sequence[int | None], table: Tensor, index: Tensor, *rest: Any
+    ) -> tuple[Tensor, int]:
         indexing = rest[-2]
         if dims[0] is None and indexing.batch_dims == 0:
             # More indices into one table. Expanding the table would expand its gradient too.

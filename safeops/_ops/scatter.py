@@ -129,7 +129,9 @@ def _by_element(input: Tensor, dim: int, index: Tensor, src: Tensor, action: str
     op = check.op
     dim = arguments.wrap_dim(op, dim, input.dim())
     if src.dtype != input.dtype:
-        raise RuntimeError(f"{op}(): Expected self.dtype to be equal to src.dtype, but got {input.dtype} and {src.dtype}")
+        raise RuntimeError(
+            f"{op}(): Expected self.dtype to be equal to src.dtype, but got {input.dtype} and {src.dtype}"
+        )
     error = arguments.element_index_error(op, index, "self", input, dim)
     if error is None:
         error = arguments.element_index_error(op, index, "src", src, None)
@@ -154,7 +156,10 @@ def _by_slice(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: obj
     shape, source_shape = input.shape, source.shape
     if not source_shape and index.numel() != 1:
         raise IndexError(f"{op}(): a source with no dimensions takes one index, but got {index.numel()}")
-    if len(shape) != len(source_shape) or (shape[:dim], shape[dim + 1 :]) != (source_shape[:dim], source_shape[dim + 1 :]):
+    if len(shape) != len(source_shape) or (shape[:dim], shape[dim + 1 :]) != (
+        source_shape[:dim],
+        source_shape[dim + 1 :],
+    ):
         raise RuntimeError(
             f"{op}(): source tensor shape must match self tensor shape, excluding the specified dimension. "
             f"Got self.shape = {list(shape)} source.shape = {list(source_shape)}"

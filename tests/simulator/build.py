@@ -52,7 +52,9 @@ def build():
 
     flags = binding_flags("safeops_simulated", toolkit.release, [])
     flags += [f"-DTORCH_EXTENSION_NAME={MODULE.stem}", f"-isystem{sysconfig.get_path('include')}"]
-    bindings = objects("module", [*sources("bindings/ops.cpp", "bindings/module.cpp"), HERE / "torch_device.cpp"], *flags)
+    bindings = objects(
+        "module", [*sources("bindings/ops.cpp", "bindings/module.cpp"), HERE / "torch_device.cpp"], *flags
+    )
     libraries = [*(f"-L{folder}" for folder in library_paths()), "-ltorch_cpu"]
     plan.link([CXX, "-shared", "-Wl,-Bsymbolic"], [*objects("module", shared), *bindings], libraries, MODULE.name)
     plan.run()

@@ -37,7 +37,10 @@ class Simulator:
         self._c.sim_place_tensors_on(device)
         ops = torch.ops.safeops_simulated
         with mock.patch.multiple(
-            _native, library=self.module, gather_into=direct_caller(ops.gather_into), scatter_into=direct_caller(ops.scatter_into)
+            _native,
+            library=self.module,
+            gather_into=direct_caller(ops.gather_into),
+            scatter_into=direct_caller(ops.scatter_into),
         ):
             yield self
 

@@ -43,7 +43,8 @@ __attribute__((no_sanitize("thread"))) inline bool any(unsigned mask, bool predi
   return any_vote != 0;
 }
 
-__attribute__((no_sanitize("thread"))) inline long long shuffle_xor(unsigned mask, long long value, int distance, int line) {
+__attribute__((no_sanitize("thread"))) inline long long shuffle_xor(unsigned mask, long long value, int distance,
+                                                                    int line) {
   const uint64_t* values = exchange(mask, value, line);
   return values[threadIdx.x % 32 ^ distance];
 }
@@ -61,20 +62,25 @@ __attribute__((no_sanitize("thread"))) T atomically(T* address, const Update& up
 
 }  // namespace sim
 
-#define SIM_ATOMIC(name, T, result) \
-  inline T name(T* address, T value) { return sim::atomically(address, [&]([[maybe_unused]] T old) -> T { return result; }); }
+#define SIM_ATOMIC(name, T, result)                                                       \
+  inline T name(T* address, T value) {                                                    \
+    return sim::atomically(address, [&]([[maybe_unused]] T old) -> T { return result; }); \
+  }
 SIM_ATOMIC(atomicAdd, unsigned, old + value)
 SIM_ATOMIC(atomicAdd, unsigned long long, old + value)
 SIM_ATOMIC(atomicAdd, float, old + value)
 SIM_ATOMIC(atomicAdd, double, old + value)
 SIM_ATOMIC(atomicAdd, __half, __float2half(__half2float(old) + __half2float(value)))
 SIM_ATOMIC(atomicAdd, __nv_bfloat16, __float2bfloat16(__bfloat162float(old) + __bfloat162float(value)))
-SIM_ATOMIC(atomicAdd, __half2, __floats2half2_rn(__low2float(old) + __low2float(value), __high2float(old) + __high2float(value)))
-SIM_ATOMIC(atomicAdd, __nv_bfloat162, __floats2bfloat162_rn(__low2float(old) + __low2float(value), __high2float(old) + __high2float(value)))
+SIM_ATOMIC(atomicAdd, __half2,
+           __floats2half2_rn(__low2float(old) + __low2float(value), __high2float(old) + __high2float(value)))
+SIM_ATOMIC(atomicAdd, __nv_bfloat162,
+           __floats2bfloat162_rn(__low2float(old) + __low2float(value), __high2float(old) + __high2float(value)))
 SIM_ATOMIC(atomicMax, unsigned long long, old < value ? value : old)
 SIM_ATOMIC(atomicExch, unsigned long long, value)
 #undef SIM_ATOMIC
 
-inline unsigned long long atomicCAS(unsigned long long* address, unsigned long long expected, unsigned long long value) {
+inline unsigned long long atomicCAS(unsigned long long* address, unsigned long long expected,
+                                    unsigned long long value) {
   return sim::atomically(address, [&](unsigned long long old) { return old == expected ? value : old; });
 }

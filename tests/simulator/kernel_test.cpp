@@ -33,7 +33,8 @@ struct Tensors {
   std::optional<Fault> run(Action action, Dtype dtype, bool is_ordered, bool scans_first, cuda::Route route = {},
                            int stream = 0) const {
     const int64_t table_sizes[] = {shape.rows, shape.width}, dense_sizes[] = {shape.count, shape.width};
-    const int64_t strides[] = {shape.width, 1}, index_strides[] = {shape.by_element ? shape.width : 1, shape.by_element};
+    const int64_t strides[] = {shape.width, 1},
+                  index_strides[] = {shape.by_element ? shape.width : 1, shape.by_element};
     Request request{action,
                     dtype,
                     {table.bytes(), 2, table_sizes, strides, sizeof(T)},
@@ -63,7 +64,8 @@ void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered
   const auto numbers = [&](int64_t count) {
     std::vector<T> values(count);
     const bool is_exact = action == Action::kGather || action == Action::kAssign;
-    for (T& value : values) value = number(is_exact ? randomness() % 100 : (action == Action::kProduct) + (randomness() % 64 == 0));
+    for (T& value : values)
+      value = number(is_exact ? randomness() % 100 : (action == Action::kProduct) + (randomness() % 64 == 0));
     return values;
   };
   // Plain assignment may race on duplicates, as stock does.
@@ -73,12 +75,14 @@ void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered
   std::vector<T> table = numbers(shape.rows * shape.width), dense = numbers(total);
   std::vector<int64_t> index(total / per_index);
   for (int64_t i = 0; i < static_cast<int64_t>(index.size()); ++i) {
-    index[i] = is_unique ? shape.rows - 1 - i * per_index / shape.width : randomness() % 2 * (randomness() % shape.rows);
+    index[i] =
+        is_unique ? shape.rows - 1 - i * per_index / shape.width : randomness() % 2 * (randomness() % shape.rows);
   }
   for (int i = 0; i < 3 && plant != Plant::kNothing; ++i) {
     const int64_t bad[] = {shape.rows, INT64_MIN, (int64_t{1} << 32) + 1}, at = randomness() % total;
     if (plant == Plant::kIndices) index[at / per_index] = bad[i];
-    if (plant == Plant::kValues) (gathers ? table[index[at / per_index] * shape.width + at % shape.width] : dense[at]) = number(INFINITY);
+    if (plant == Plant::kValues)
+      (gathers ? table[index[at / per_index] * shape.width + at % shape.width] : dense[at]) = number(INFINITY);
   }
 
   const Tensors<T> tensors{shape, DeviceArray<T>(table), DeviceArray<T>(dense), DeviceArray<int64_t>(index)};
@@ -113,7 +117,8 @@ void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered
 template <class T>
 void test_kernels(Dtype dtype) {
   // One unit; odd, 4-byte and 16-byte rows; three levels of reduction; an index for each element.
-  const Shape shapes[] = {{3, 1, 1, false}, {5, 70, 3, false}, {5, 70, 2, false}, {9, 45, 16, false}, {4, 600, 1, false}, {6, 40, 5, true}};
+  const Shape shapes[] = {{3, 1, 1, false},   {5, 70, 3, false},  {5, 70, 2, false},
+                          {9, 45, 16, false}, {4, 600, 1, false}, {6, 40, 5, true}};
   for (const Shape& shape : shapes) {
     for (const Action action : {Action::kGather, Action::kAssign, Action::kSum, Action::kProduct}) {
       for (const bool is_ordered : {false, true}) {
@@ -133,7 +138,10 @@ void test_kernels(Dtype dtype) {
 
 Tensors<float> lookup(const std::vector<int64_t>& ids) {
   const int64_t count = ids.size();
-  return {{4, count, 1, false}, DeviceArray(std::vector<float>(4)), DeviceArray(std::vector<float>(count)), DeviceArray(ids)};
+  return {{4, count, 1, false},
+          DeviceArray(std::vector<float>(4)),
+          DeviceArray(std::vector<float>(count)),
+          DeviceArray(ids)};
 }
 
 std::vector<Fault> drain() { return cuda::drain({1, current_stream()}); }
@@ -155,7 +163,9 @@ void test_queued_streams() {
   for (uint64_t launch = 1; launch <= 2000; ++launch) {
     const bool is_bad = launch % 500 == 0;
     (is_bad ? bad : clean).run(Action::kGather, Dtype::kFloat, false, false, {launch, 7, false}, 1);
-    if (launch % 100 == 0) (launch == 1700 ? other_bad : other_clean).run(Action::kGather, Dtype::kFloat, false, false, {launch, 8, false}, 2);
+    if (launch % 100 == 0)
+      (launch == 1700 ? other_bad : other_clean)
+          .run(Action::kGather, Dtype::kFloat, false, false, {launch, 8, false}, 2);
   }
   EXPECT(!other_clean.run(Action::kGather, Dtype::kFloat, false, false));  // a waiting call hears only of itself
   EXPECT(cuda::deferring_devices(true).empty());

@@ -9,7 +9,8 @@ using safeops::cuda::check;
 namespace {
 
 template <class... Parameters, class... Arguments>
-void run(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, cudaStream_t stream, Arguments... arguments) {
+void run(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, cudaStream_t stream,
+         Arguments... arguments) {
   const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), 0, stream, nullptr, 0};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching");
   check(cudaDeviceSynchronize(), "running");
@@ -87,7 +88,8 @@ int main(int argc, char** argv) try {
          run(fill_kernel, 1, 32, current_stream(), out, 0);
        }},
       {"host_reads_device_memory", [&] { std::printf("%u\n", is_buggy ? out[0] : array.read()[0]); }},
-      {"atomic_on_host_memory", [&] { run(count_kernel, 1, 32, stream, is_buggy ? mapped_word().second : out, false); }},
+      {"atomic_on_host_memory",
+       [&] { run(count_kernel, 1, 32, stream, is_buggy ? mapped_word().second : out, false); }},
       {"bell_read_without_waiting",
        [&] {
          const auto [host, device] = mapped_word();

@@ -67,10 +67,10 @@ void note_access([[maybe_unused]] const void* address, [[maybe_unused]] size_t b
 extern "C" {
 
 // A volatile store is how a kernel rings a bell: any number of threads may do it.
-#define SIM_HOOKS(bytes)                                                                        \
-  void __tsan_read##bytes(void* at) { sim::note_access(at, bytes, false, false); }              \
-  void __tsan_write##bytes(void* at) { sim::note_access(at, bytes, true, false); }              \
-  void __tsan_volatile_read##bytes(void* at) { sim::note_access(at, bytes, false, true); }      \
+#define SIM_HOOKS(bytes)                                                                   \
+  void __tsan_read##bytes(void* at) { sim::note_access(at, bytes, false, false); }         \
+  void __tsan_write##bytes(void* at) { sim::note_access(at, bytes, true, false); }         \
+  void __tsan_volatile_read##bytes(void* at) { sim::note_access(at, bytes, false, true); } \
   void __tsan_volatile_write##bytes(void* at) { sim::note_access(at, bytes, true, true); }
 SIM_HOOKS(1)
 SIM_HOOKS(2)

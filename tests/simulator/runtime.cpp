@@ -75,7 +75,8 @@ const char* stream_misuse(cudaStream_t stream) {
 }
 
 bool is_any_stream_capturing() {
-  return std::any_of(streams[0], streams[0] + kDevices * kStreamsPerDevice, [](auto& s) { return s.captured.has_value(); });
+  return std::any_of(streams[0], streams[0] + kDevices * kStreamsPerDevice,
+                     [](auto& s) { return s.captured.has_value(); });
 }
 
 void with_memory_of(int device, const std::function<void()>& body) {
@@ -143,7 +144,8 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, size_t parameter_by
     if (kernel_failure.empty()) kernel_failure = run_grid(grid.x, block.x, kernel);
     for (MappedMemory& memory : mapped) {
       for (size_t word = 0; word < memory.device.size(); ++word) {
-        if (memory.device[word]) stream.unpublished.emplace_back(&memory.host[word], std::exchange(memory.device[word], 0));
+        if (memory.device[word])
+          stream.unpublished.emplace_back(&memory.host[word], std::exchange(memory.device[word], 0));
       }
     }
   };
@@ -191,7 +193,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   const auto lock = enter("cudaMalloc");
   Allocation allocation{nullptr, bytes, current_device};
-  void* pages = mmap(nullptr, allocation.mapped_bytes() + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* pages = mmap(nullptr, allocation.mapped_bytes() + 2 * kPage, PROT_NONE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED) return error("out of memory");
   *address = allocation.data = static_cast<char*>(pages) + kPage;
   ASAN_POISON_MEMORY_REGION(allocation.data + bytes, allocation.mapped_bytes() - bytes);
@@ -213,9 +216,11 @@ cudaError_t cudaFree(void* address) {
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned flags) {
   const auto lock = enter("cudaHostAlloc");
   if (!(flags & cudaHostAllocMapped)) return error("the simulator models mapped host memory only");
-  if (is_any_stream_capturing() && capture_mode != cudaStreamCaptureModeRelaxed) return error("allocation during a capture");
+  if (is_any_stream_capturing() && capture_mode != cudaStreamCaptureModeRelaxed)
+    return error("allocation during a capture");
   const size_t words = (bytes + 3) / 4;
-  *address = mapped.emplace_back(MappedMemory{std::vector<unsigned>(words, ~0u), std::vector<unsigned>(words)}).host.data();
+  *address =
+      mapped.emplace_back(MappedMemory{std::vector<unsigned>(words, ~0u), std::vector<unsigned>(words)}).host.data();
   return cudaSuccess;
 }
 

@@ -1,0 +1,65 @@
+# Every target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
+
+# The tests need a CUDA toolkit, though no GPU. Where there is none, they get NVIDIA's from PyPI.
+ifeq ($(CUDA_HOME)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),)
+TOOLKIT := .venv/toolkit/nvidia/cu13
+test test-all simulator: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
+endif
+
+.PHONY: build demo simulator test test-all benchmark lint format clean
+
+build: .venv/.installed
+	$(BIN)/python setup.py -q build_ext --inplace
+
+demo: build
+	$(BIN)/python -m safeops demo
+
+simulator: .venv/.installed $(TOOLKIT)
+	$(MAKE) build
+	$(BIN)/python -m tests.simulator.build
+
+test: simulator
+	$(PYTEST) -m "not slow"
+
+test-all: simulator .venv-cuda/.installed
+	$(BIN)/pip install -q transformers
+	$(PYTEST)
+
+benchmark: build
+	$(BIN)/python benchmarks/ops.py
+
+lint: .venv/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/.installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build safeops/*.so
+
+# The .pth file puts this checkout on the path, as an editable install would.
+.venv/.installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.txt
+	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/safeops.pth"
+	touch $@
+
+.venv/toolkit/nvidia/cu13: | .venv/.installed
+	$(BIN)/pip install -q --target .venv/toolkit 'cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.3'
+
+# A CUDA build of torch, which imports without a GPU.
+.venv-cuda/.installed:
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install -q torch==2.14.1 numpy
+	touch $@

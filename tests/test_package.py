@@ -1,0 +1,88 @@
+"""What users rely on from one release to the next."""
+
+import inspect
+import json
+import pickle
+import re
+
+import pytest
+import torch
+
+import safeops
+from tests.cases import CASES
+from tests.support import ROOT, STOCK_NAMES, fault_of, fields, run_python, run_script, stock
+
+STORED = ROOT / "tests" / "stored"
+
+
+def public_signatures():
+    def show(value):
+        if isinstance(value, type) and issubclass(value, BaseException):
+            return ""
+        parameters = inspect.signature(value).parameters.values()
+        return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+
+    def walk(module):
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield from walk(value) if inspect.ismodule(value) else [f"{module.__name__}.{name}{show(value)}"]
+
+    return sorted(walk(safeops))
+
+
+def test_public_names_and_signatures():
+    assert public_signatures() == (STORED / "signatures.txt").read_text().splitlines()
+
+
+def test_every_op_is_in_the_table_of_cases():
+    ops = {name for name in safeops.__all__ if "finite" in getattr(getattr(safeops, name), "__annotations__", ())}
+    assert set(STOCK_NAMES) <= ops <= {case.name for case in CASES}
+
+
+def test_the_reference_is_stock():
+    assert not any("safeops" in (getattr(op, "__module__", "") or "") for op in vars(stock).values())
+    with pytest.raises(IndexError) as caught:
+        stock.embedding(torch.tensor([5]), torch.ones(2, 2))
+    assert not isinstance(caught.value, safeops.SafeOpsError)
+
+
+def test_a_stored_fault_opens():
+    fault = pickle.loads((STORED / "fault.pickle").read_bytes())
+    assert type(fault) is safeops.OutOfBoundsError
+    assert fields(fault, "position", "valid", "call_site") == ((0, 1), range(3), safeops.CallSite("train.py", 1))
+    assert json.loads((STORED / "fault.json").read_text()).items() <= fault.to_dict().items()
+
+
+def test_a_stored_module_opens():
+    module = torch.load(STORED / "embedding.pt", weights_only=False)
+    assert module(torch.tensor(2)).tolist() == [4, 5]
+    assert (module.finite, module.padding_idx) == ("nan", 0)
+
+
+def test_a_stored_exported_op_runs():
+    spec = (STORED / "embedding_spec.json").read_text().strip()
+    fault = fault_of(torch.ops.safeops.embedding, torch.ones(3, 2), torch.tensor([7]), -1, False, False, spec)
+    assert fields(fault, "value", "call_site") == (7, ("train.py", 1))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_docs_links_and_code(page):
+    text = page.read_text()
+    assert [link for link in re.findall(r"\]\(([\w/.-]+\.md)", text) if not (page.parent / link).exists()] == []
+    if blocks := re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        result = run_script("\n".join(blocks))
+        assert result.returncode == 0, result.stderr
+
+
+def test_the_benchmark_runs(tmp_path):
+    result = run_python(ROOT / "benchmarks" / "ops.py", "--quick", "--device=cpu", "--json", tmp_path / "results.json")
+    assert result.returncode == 0, result.stderr
+    cases = json.loads((tmp_path / "results.json").read_text())["cases"]
+    assert {case["op"] for case in cases} >= {name.rstrip("_") for name in STOCK_NAMES}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_gpu_check_fails_without_a_gpu(tmp_path):
+    result = run_python(ROOT / "scripts" / "gpu-check", "tests", "survival", "--report", tmp_path / "report.json")
+    stages = json.loads((tmp_path / "report.json").read_text())["stages"]
+    assert (result.returncode, [stage["status"] for stage in stages.values()]) == (1, ["failed", "failed"])
