@@ -29,6 +29,7 @@ test: simulator
 
 test-all: simulator .venv-cuda/.installed
 	$(BIN)/pip install -q transformers
+	FORCE_ONLY_CPU=1 $(BIN)/pip install -q --no-build-isolation torch-scatter
 	$(PYTEST)
 
 benchmark: build

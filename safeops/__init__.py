@@ -1,6 +1,6 @@
 """Drop-in PyTorch indexing ops that say which index or value was wrong, and leave the GPU usable."""
 
-from safeops import nn
+from safeops import nn, torch_scatter
 from safeops._faults import at_exit as _at_exit
 from safeops._faults import optimizers as _optimizers
 from safeops._faults.blocks import check, collect, configure, options
@@ -15,8 +15,13 @@ from safeops._faults.errors import (
 )
 from safeops._faults.ledger import fault_counts
 from safeops._ops.embedding import embedding
-from safeops._ops.gather import gather, index_select
-from safeops._ops.scatter import index_add, index_add_, scatter, scatter_, scatter_add, scatter_add_
+from safeops._ops.embedding_bag import embedding_bag
+from safeops._ops.gather import gather, index_select, take_along_dim
+from safeops._ops.index_put import index_put, index_put_
+from safeops._ops.losses import cross_entropy, nll_loss
+from safeops._ops.scan import check_finite, check_range
+from safeops._ops.scatter import one_hot, scatter, scatter_, scatter_add, scatter_add_, scatter_reduce, scatter_reduce_
+from safeops._ops.slices import index_add, index_add_, index_copy, index_copy_, index_fill, index_fill_
 
 __version__ = "0.1.0"
 
@@ -29,20 +34,36 @@ __all__ = [
     "SafeOpsError",
     "SafeOpsWarning",
     "check",
+    "check_finite",
+    "check_range",
     "collect",
     "configure",
+    "cross_entropy",
     "embedding",
+    "embedding_bag",
     "fault_counts",
     "gather",
     "index_add",
     "index_add_",
+    "index_copy",
+    "index_copy_",
+    "index_fill",
+    "index_fill_",
+    "index_put",
+    "index_put_",
     "index_select",
+    "nll_loss",
     "nn",
+    "one_hot",
     "options",
     "scatter",
     "scatter_",
     "scatter_add",
     "scatter_add_",
+    "scatter_reduce",
+    "scatter_reduce_",
+    "take_along_dim",
+    "torch_scatter",
 ]
 
 _at_exit.install()

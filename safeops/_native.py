@@ -18,3 +18,6 @@ except ImportError as error:
 
 gather_into = direct_caller(torch.ops.safeops.gather_into)
 scatter_into = direct_caller(torch.ops.safeops.scatter_into)
+bag_into = direct_caller(torch.ops.safeops.bag_into)
+scan_values = direct_caller(torch.ops.safeops.scan_values)
+scan_indices = direct_caller(torch.ops.safeops.scan_indices)

@@ -1,7 +1,7 @@
 """Every private torch API that safeops uses. The suite reaches each on every torch that it supports."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,6 +42,19 @@ def are_plain(*tensors: torch.Tensor) -> bool:
 def direct_caller(op: Any) -> Callable[..., int]:
     """Calls through the dispatcher without `__torch_function__` handling, which costs a microsecond."""
     return functools.partial(torch._C._dispatch_call_boxed, op.default._handle)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def reshape_temporary(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A view that autograd does not treat as one, as stock ops make of their own results."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)  # type: ignore[no-any-return]
+
+
+def parameter_shapes(module: torch.nn.Module) -> list[torch.Size]:
+    return [parameter.shape for parameter in module._parameters.values() if type(parameter) is torch.nn.Parameter]
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -85,7 +98,10 @@ def traced_frames() -> list[TracedFrame]:
     frames = []
     translator = root and root.output.current_tx
     while translator is not None:
-        code, variable = translator.f_code, translator.symbolic_locals.get("self")
+        code = translator.f_code
+        variable = translator.symbolic_locals.get(
+            code.co_varnames[0] if code.co_name == "forward" and code.co_argcount else "self"
+        )
         owner = getattr(variable, "value", None)
         module = owner if isinstance(owner, torch.nn.Module) else None
         frames.append(TracedFrame(code.co_filename, translator.lineno, code.co_name, module))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from safeops._faults.settings import Finite, OnFault, validated
 from safeops._ops.embedding import embedding
+from safeops._ops.embedding_bag import embedding_bag
 
-__all__ = ["Embedding"]
+__all__ = ["Embedding", "EmbeddingBag"]
+
+_Module = TypeVar("_Module", bound="_Checked")
 
 
 class _Checked(torch.nn.Module):
@@ -21,9 +24,20 @@ class _Checked(torch.nn.Module):
     def _set_options(self, on_fault: OnFault | None, finite: Finite | None) -> None:
         self.__dict__.update(validated(on_fault=on_fault, finite=finite))
 
-    def _options_repr(self) -> str:
+    @classmethod
+    def from_pretrained(
+        cls: type[_Module], *args: Any, on_fault: OnFault | None = None, finite: Finite | None = None, **kwargs: Any
+    ) -> _Module:
+        """As torch's `from_pretrained`, and also takes the options."""
+        module: _Module = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+        module._set_options(on_fault, finite)
+        return module
+
+    def extra_repr(self) -> str:
         options = {"on_fault": self.on_fault, "finite": self.finite}
-        return "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
+        return super().extra_repr() + "".join(
+            f", {name}={value!r}" for name, value in options.items() if value is not None
+        )
 
 
 class Embedding(_Checked, torch.nn.Embedding):
@@ -52,20 +66,42 @@ class Embedding(_Checked, torch.nn.Embedding):
         )  # fmt: skip
         self._set_options(on_fault, finite)
 
-    @classmethod
-    def from_pretrained(
-        cls, *args: Any, on_fault: OnFault | None = None, finite: Finite | None = None, **kwargs: Any
-    ) -> Embedding:
-        """As `torch.nn.Embedding.from_pretrained`, and also takes the options."""
-        module: Embedding = super().from_pretrained(*args, **kwargs)
-        module._set_options(on_fault, finite)
-        return module
-
     def forward(self, input: Tensor) -> Tensor:
         return embedding(
             input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse,
             on_fault=self.on_fault, finite=self.finite,
         )  # fmt: skip
 
-    def extra_repr(self) -> str:
-        return super().extra_repr() + self._options_repr()
+
+class EmbeddingBag(_Checked, torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag`, checking the offsets, each id, each row and each result."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        on_fault: OnFault | None = None,
+        finite: Finite | None = None,
+    ) -> None:
+        super().__init__(
+            num_embeddings, embedding_dim, max_norm, norm_type, scale_grad_by_freq, mode, sparse, _weight,
+            include_last_offset, padding_idx, device, dtype,
+        )  # fmt: skip
+        self._set_options(on_fault, finite)
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        return embedding_bag(
+            input, self.weight, offsets, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse,
+            per_sample_weights, self.include_last_offset, self.padding_idx, on_fault=self.on_fault, finite=self.finite,
+        )  # fmt: skip

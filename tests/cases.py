@@ -1,14 +1,28 @@
 """One small call of each op. Tests of what every op must do run over this table."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests import grouped
 from tests.support import stock
 
 SIZE = 5  # of the indexed dimension, in every case
+
+
+def _bags(ids, table, offsets, mode, per_sample_weights):
+    """For offsets (0, 3, 3). Stock's own has no forward mode or second derivative to compare with."""
+    rows = stock.embedding(ids, table) * (1 if per_sample_weights is None else per_sample_weights[:, None])
+    reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[mode]
+    return torch.stack([reduce(rows[:3], 0), rows[0] * 0, reduce(rows[3:], 0)])
+
+
+reference = SimpleNamespace(**vars(stock), torch_scatter=grouped, check_finite=lambda t: t, check_range=lambda t, *_: t)
+reference.embedding_bag = _bags
 
 
 @dataclass(frozen=True)
@@ -20,12 +34,17 @@ class Case:
     shapes: tuple  # of the differentiable arguments
     index_name: str = "index"
 
+    @property
+    def takes_complex(self):
+        is_real = re.search("max|min|bag|loss|entropy|logsumexp|std", self.name)
+        return not is_real and self.name not in ("scatter_reduce", "scatter_reduce_")
+
     def inputs(self, device, dtype=torch.float64, requires_grad=False):
         values = [torch.randn(shape, dtype=dtype, device=device, requires_grad=requires_grad) for shape in self.shapes]
         return torch.tensor(self.index, device=device), *values
 
     def stock(self, *inputs):
-        return self.call(stock, *inputs)
+        return self.call(reference, *inputs)
 
 
 def spoilt(index):
@@ -38,7 +57,42 @@ def spoilt(index):
 
 ROWS = [3, 0, 3, 4]
 GRID = [[3, 0, 1], [4, 0, 2]]
+GRID_WITH_REPEATS = [[3, 0, 1], [3, 0, 2]]
 UNIQUE_GRID = [[3, 0, 1], [4, 1, 2]]
+
+PAIR = ((5, 3), (2, 3))
+
+
+def reduction(name, reduce, include_self):
+    def call(m, i, x, s, **o):
+        return getattr(m, name)(x * 2, 0, i, s, reduce, include_self=include_self, **o)
+
+    return Case(name if reduce == "amax" else f"{reduce}-{name}", "scatter_reduce", call, GRID_WITH_REPEATS, PAIR)
+
+
+def bag(name, mode, scaled=False):
+    def call(m, i, w, *scales, **o):
+        offsets = torch.tensor([0, 3, 3], device=i.device)
+        return m.embedding_bag(i, w, offsets, mode=mode, per_sample_weights=scales[0] if scales else None, **o)
+
+    return Case(name, "embedding_bag", call, [3, 0, 1, 4], ((5, 4), (4,)) if scaled else ((5, 4),), "input")
+
+
+def by_group(name):
+    def call(m, i, s, **o):
+        result = getattr(m.torch_scatter, name)(s, i, 0, dim_size=SIZE, **o)
+        return result[0] if isinstance(result, tuple) else result
+
+    return Case(f"torch_scatter.{name}", name, call, [3, 0, 3, 0], ((4, 2),))
+
+
+def put(name, accumulate):
+    def call(m, i, x, v, **o):
+        rows = torch.arange(3, device=i.device)
+        return getattr(m, name)(x * 2, (rows, i), v, accumulate, **o)
+
+    return Case(name, "index_put", call, GRID if accumulate else UNIQUE_GRID, ((3, 5), (3,)), "indices[1]")
+
 
 CASES = [
     Case("embedding", "embedding", lambda m, i, w, **o: m.embedding(i, w, **o), GRID, ((5, 4),), "input"),
@@ -59,6 +113,41 @@ CASES = [
         "index_add", "index_add", lambda m, i, x, s, **o: m.index_add(x, 0, i, s, alpha=-2, **o), ROWS, ((5, 3), (4, 3))
     ),
     Case("index_add_", "index_add", lambda m, i, x, s, **o: m.index_add_(x * 2, 1, i, s, **o), ROWS, ((2, 5), (2, 4))),
+    reduction("scatter_reduce", "amax", False),
+    reduction("scatter_reduce_", "amax", True),
+    reduction("scatter_reduce", "prod", True),
+    reduction("scatter_reduce_", "mean", False),
+    Case("index_copy", "index_copy", lambda m, i, x, s, **o: m.index_copy(x, 0, i, s, **o), [4, 1], PAIR),
+    Case("index_copy_", "index_copy", lambda m, i, x, s, **o: m.index_copy_(x * 2, 0, i, s, **o), [4, 1], PAIR),
+    Case("index_fill", "index_fill", lambda m, i, x, v, **o: m.index_fill(x, 0, i, v, **o), [4, 1], ((5, 3), ())),
+    Case("index_fill_", "index_fill", lambda m, i, x, **o: m.index_fill_(x * 2, 0, i, 2.5, **o), ROWS, ((5, 3),)),
+    put("index_put", True),
+    put("index_put_", False),
+    Case(
+        "take_along_dim",
+        "take_along_dim",
+        lambda m, i, x, **o: m.take_along_dim(x, i, 0, **o),
+        GRID,
+        ((5, 1),),
+        "indices",
+    ),
+    Case("one_hot", "one_hot", lambda m, i, x, **o: m.one_hot(i, 5, **o) * x, GRID, ((5,),), "input"),
+    bag("embedding_bag", "sum", scaled=True),
+    bag("mean-embedding_bag", "mean"),
+    bag("max-embedding_bag", "max"),
+    Case("nll_loss", "nll_loss", lambda m, i, x, **o: m.nll_loss(x, i, **o), ROWS, ((4, 5),), "target"),
+    Case(
+        "cross_entropy",
+        "cross_entropy",
+        lambda m, i, x, **o: m.cross_entropy(x, i, label_smoothing=0.1, **o),
+        GRID,
+        ((2, 5, 3),),
+        "target",
+    ),
+    Case("check_range", "check_range", lambda m, i, x, **o: x * m.check_range(i, 0, 5, **o), GRID, ((3,),), "input"),
+    # It takes no index, so a gather follows it.
+    Case("check_finite", "gather", lambda m, i, x, **o: m.gather(m.check_finite(x, **o), 0, i, **o), GRID, ((5, 3),)),
+    *map(by_group, grouped.NAMES),
 ]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

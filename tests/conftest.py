@@ -9,6 +9,7 @@ import safeops
 from safeops._faults import ledger
 from safeops._faults.channel import channel
 from tests.simulator.device import simulator
+from tests.witness import IndexWitness
 
 # That cache would serve a backward graph that an earlier version of the derivatives made.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
@@ -75,6 +76,12 @@ def device(request):
 def sim():
     with simulator().installed() as installed, nothing_left_pending():
         yield installed
+
+
+@pytest.fixture
+def stock_sees_no_bad_index():
+    with IndexWitness():
+        yield
 
 
 @pytest.fixture

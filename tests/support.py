@@ -30,15 +30,16 @@ def _stock_op(name):
 
 STOCK_NAMES = [
     "embedding",
+    "embedding_bag",
     "gather",
     "index_select",
-    "scatter",
-    "scatter_",
-    "scatter_add",
-    "scatter_add_",
-    "index_add",
-    "index_add_",
+    "take_along_dim",
+    "one_hot",
+    "nll_loss",
+    "cross_entropy",
 ]
+for _name in ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill", "index_put"):
+    STOCK_NAMES += [_name, _name + "_"]
 # Stock's ops under the names that safeops gives them. test_package.py proves that they are stock.
 stock = types.SimpleNamespace(**{name: _stock_op(name) for name in STOCK_NAMES})
 
@@ -49,6 +50,23 @@ def whole_numbers(shape, dtype, device="cpu"):
     if dtype.is_complex:
         values = values + 1j * torch.randint(-2, 3, shape).to(dtype)
     return values.to(device)
+
+
+def transposed(tensor):
+    order = list(reversed(range(tensor.dim())))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def strided(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 1]
+
+
+def padded(tensor):
+    return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
+
+
+def misaligned(tensor):
+    return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)
 
 
 def assert_equal(actual, expected):

@@ -10,6 +10,8 @@ from tests.support import assert_equal, on_another_thread, stock
 @every_case
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_gradcheck(case, dtype, device):
+    if dtype.is_complex and not case.takes_complex:
+        pytest.skip("has no complex form")
     index, *values = case.inputs(device, dtype, requires_grad=True)
 
     def function(*values):

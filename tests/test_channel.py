@@ -175,6 +175,20 @@ def test_nothing_waits_during_a_capture(sim):
     assert pending().value == 9
 
 
+def test_a_forked_child_never_touches_the_parents_channel():
+    result = run_script("""
+        import os, safeops, torch
+        from tests.simulator.device import simulator
+        with simulator().installed() as sim:
+            safeops.embedding(torch.tensor([4]), torch.ones(3, 2), on_fault="warn")
+            sim.progress()
+            if os.fork() == 0:
+                os._exit(sim.module.has_rung())
+            print(os.wait()[1], sim.module.has_rung())
+    """)
+    assert result.stdout == "0 True\n"
+
+
 def test_a_fault_in_flight_at_exit_fails_the_process():
     result = run_script("""
         import safeops, torch

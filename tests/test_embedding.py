@@ -24,6 +24,8 @@ OPTIONS = [
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_trains_as_stock(options, device):
+    if device == "cuda" and options.get("norm_type") == float("inf"):
+        pytest.skip("stock's CUDA kernel takes every row's infinity norm to be 1")
     theirs = torch.nn.Embedding(9, 6, device=device, dtype=torch.float64, **options)
     ours = safeops.nn.Embedding(9, 6, device=device, dtype=torch.float64, **options)
     ours.load_state_dict(theirs.state_dict())
@@ -71,6 +73,21 @@ def test_max_norm_rewrites_nothing_before_a_fault(bad_id, device):
     assert (table == 10).all()
 
 
+def test_max_norm_may_not_make_a_nan_unnoticed(device):
+    table = torch.tensor([[float("inf"), 1]], device=device)
+    with pytest.raises(safeops.NonFiniteError, match="is nan"):
+        safeops.embedding(torch.tensor([0], device=device), table, max_norm=1.0, finite="nan")
+
+
+def test_jagged_ids(device):
+    table = torch.randn(5, 2, device=device, requires_grad=True)
+    ids = torch.nested.nested_tensor([torch.tensor([1, 4]), torch.tensor([1])], layout=torch.jagged, device=device)
+    ours, theirs = safeops.embedding(ids, table), stock.embedding(ids, table)
+    assert ours.shape == theirs.shape
+    assert_equal(*[(each.values(), torch.autograd.grad(each.values().sum(), table)) for each in (ours, theirs)])
+    assert_equal(safeops.embedding_bag(ids, table), stock.embedding_bag(ids, table))
+
+
 def test_max_norm_past_a_fault_rewrites_only_valid_rows(device):
     table = torch.full((4, 4), 10.0, device=device)
     with safeops.collect() as faults:
@@ -99,7 +116,7 @@ def test_gradient_is_as_close_to_float64_as_stocks(device):
     assert (gradient(safeops, torch.float32) - exact).norm() <= 2 * (gradient(stock, torch.float32) - exact).norm()
 
 
-def test_a_sparse_gradient_holds_no_bad_index(device):
+def test_a_sparse_gradient_holds_no_bad_index(device, stock_sees_no_bad_index):
     table = torch.ones(4, 2, device=device, requires_grad=True)
     with safeops.collect():
         safeops.embedding(torch.tensor([3, 7, -1], device=device), table, sparse=True).sum().backward()

@@ -131,14 +131,14 @@ def test_an_index_fault_outranks_an_earlier_nan(device):
 @pytest.mark.parametrize("width", [1, 2, 32])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_sum_that_overflows(dtype, width, is_transposed, device):
-    table = torch.zeros(width, 3, dtype=dtype, device=device).t()
+    table = torch.zeros(width, 4, dtype=dtype, device=device).t()
     table = table if is_transposed else table.contiguous()
     table[0] = INF
     source = torch.zeros(7, width, dtype=dtype, device=device)
     source[1:4, -1] = source[4:, 0] = -0.6 * torch.finfo(dtype).max
     fault = fault_of(safeops.index_add_, table, 0, torch.tensor([0, 1, 1, 1, 2, 2, 2], device=device), source)
     assert fields(fault, "argument", "position", "value") == ("output", (1, width - 1), -INF)
-    assert fields(fault, "count", "total") == (2, 3 * width)
+    assert fields(fault, "count", "total") == (2, 4 * width)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -227,6 +227,19 @@ def test_module_names():
     assert fault_of(model, model.hidden[0]).module is None
     model.second, model.first = model.first, None
     assert fault_of(model, model.second).module == "second"
+
+
+def test_a_resized_table_is_described_anew():
+    module = safeops.nn.Embedding(3, 2)
+    fault_of(module, torch.tensor(9))
+    module.weight, module.num_embeddings = torch.nn.Parameter(torch.ones(5, 2)), 5
+    assert "in:   Embedding(5, 2)" in str(fault_of(module, torch.tensor(9)))
+
+
+def test_a_scalar_sum_that_overflows(device):
+    table, index = torch.tensor([3e38], device=device), torch.tensor([0], device=device)
+    assert fault_of(safeops.scatter, table, 0, index, 3e38, reduce="add").argument == "output"
+    assert safeops.scatter(table, 0, index, -INF, reduce="add") == -INF
 
 
 def test_a_library_call_also_shows_the_users_line():

@@ -4,24 +4,7 @@ import pytest
 import torch
 
 import safeops
-from tests.support import DTYPES, assert_equal, stock, whole_numbers
-
-
-def transposed(tensor):
-    order = list(reversed(range(tensor.dim())))
-    return tensor.permute(order).contiguous().permute(order)
-
-
-def strided(tensor):
-    return torch.stack([tensor, tensor], -1)[..., 1]
-
-
-def padded(tensor):
-    return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
-
-
-def misaligned(tensor):
-    return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)
+from tests.support import DTYPES, assert_equal, misaligned, padded, stock, strided, transposed, whole_numbers
 
 
 def negated(tensor):
@@ -49,6 +32,14 @@ def compare_every_op(shape, dim, count, dtype, device, layout=torch.clone, index
     calls += [("gather", index) for index in (grid, expanded)]
     calls += [("scatter_add", index, layout(source)) for index in (grid, expanded)]
     calls += [("scatter", unique, layout(source)), ("scatter", expanded, 1), ("scatter", grid, 1)]
+    if not dtype.is_complex:
+        calls += [
+            ("scatter_reduce", grid, layout(source), "amax"),
+            ("scatter_reduce", expanded, layout(source), "amin"),
+        ]
+    if index_dtype == torch.int64:
+        slices = torch.randperm(size, device=device)[:count]
+        calls += [("index_copy", layout(slices), layout(source).narrow(dim, 0, len(slices)))]
     for name, index, *rest in calls:
         plain = [value.clone() if isinstance(value, torch.Tensor) else value for value in rest]
         expected = getattr(stock, name)(table, dim, index.long().clone(), *plain)
@@ -62,6 +53,11 @@ def compare_every_op(shape, dim, count, dtype, device, layout=torch.clone, index
             assert_equal(getattr(safeops, name + "_")(layout(table), dim, index, *rest), expected)
     if len(shape) == 2 and dim == 0:
         assert_equal(safeops.embedding(grid, layout(table)), stock.embedding(grid.clone(), table))
+    if len(shape) == 2 and dim == 0 and dtype.is_floating_point:
+        offsets = torch.tensor([0, 1, 1, count // 2], device=device)
+        for mode in ("sum", "max"):
+            expected = stock.embedding_bag(rows.clone(), table.double(), offsets, mode=mode).to(dtype)
+            assert_equal(safeops.embedding_bag(rows, layout(table), layout(offsets), mode=mode), expected)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)
@@ -74,7 +70,8 @@ def test_dtypes_and_layouts(dtype, layout, device):
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 7, 8, 12, 31, 32, 33, 100, 1030, 4200])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32], ids=str)
 def test_row_widths(width, dtype, device):
-    compare_every_op((3, width), 0, 4, dtype, device)
+    # Four rows, so that each tensor ends on a whole word: narrow atomics touch all of theirs.
+    compare_every_op((4, width), 0, 4, dtype, device)
 
 
 @pytest.mark.parametrize("shape", [(6,), (3, 4), (1, 1, 1), (2, 3, 2, 3), (2,) * 9], ids=str)

@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+import torch.utils.checkpoint
 
 import safeops
 from tests.cases import every_case, spoilt
@@ -14,7 +15,7 @@ from tests.support import INF, NAN, fields, look_up, next_line, on_another_threa
 
 
 @every_case
-def test_defer_reports_what_raise_does(case, device):
+def test_defer_reports_what_raise_does(case, device, stock_sees_no_bad_index):
     index, *values = case.inputs(device, requires_grad=True)
     bad, _ = spoilt(index)
     with pytest.raises(safeops.OutOfBoundsError) as raised:
@@ -93,6 +94,20 @@ def test_backward_uses_the_options_of_its_forward(device):
         output = safeops.embedding(torch.tensor([1], device=device), table)
     on_another_thread(lambda: (output * NAN).sum().backward())
     assert fields(pending(), "phase", "argument", "call_site") == ("backward", "grad", site)
+
+
+def test_recomputation_repeats_a_fault_under_the_same_name(device):
+    class Model(torch.nn.Sequential):
+        def forward(self, ids):
+            return torch.utils.checkpoint.checkpoint(self[0], ids, use_reentrant=False, early_stop=False)
+
+    class Block(torch.nn.Sequential):
+        def forward(self, ids):
+            return self[0](ids).sin()
+
+    with safeops.collect() as faults:
+        Model(Block(safeops.nn.Embedding(3, 2, device=device)))(torch.tensor([7], device=device)).sum().backward()
+    assert [fields(fault, "module", "repeats") for fault in faults] == [("0.0", 1)]
 
 
 def test_precedence(device):
@@ -203,6 +218,7 @@ def test_a_fault_pending_at_exit_fails_the_process():
     result = run_script("""
         import atexit, multiprocessing
         atexit.register(print, "earlier handler")
+        atexit.register(lambda: fault(6))  # runs after safeops has looked for the last time
         import safeops, torch
         atexit.register(print, "later handler")
 
@@ -218,4 +234,4 @@ def test_a_fault_pending_at_exit_fails_the_process():
     """)
     assert result.returncode == 1
     assert result.stdout.splitlines() == ["child 0", "child 1", "later handler", "earlier handler"]
-    assert [result.stderr.count(f"input[0] is {bad_id},") for bad_id in (4, 5)] == [1, 1]
+    assert [result.stderr.count(f"input[0] is {bad_id},") for bad_id in (4, 5, 6)] == [1, 1, 1]

@@ -106,6 +106,40 @@ def test_a_compiled_step(device):
     compare_with_skipping_the_batch(compiled_sgd, plain_step, device)
 
 
+@pytest.mark.parametrize("clears_after_a_fault", [False, True])
+def test_no_other_optimizer_applies_the_gradient(clears_after_a_fault, device):
+    table, head = safeops.nn.Embedding(3, 4, device=device, on_fault="defer"), torch.nn.Linear(4, 1, device=device)
+    table.weight.detach()[1] = NAN
+    optimizers, raised = [SGD(table.parameters(), lr=0.1), SGD(head.parameters(), lr=0.1)], []
+    for batch, ids in enumerate(([1], [0], [2])):
+        head(table(torch.tensor(ids, device=device))).sum().backward()
+        try:
+            for optimizer in optimizers:
+                optimizer.step()
+        except safeops.NonFiniteError:
+            raised.append(batch)
+            if not clears_after_a_fault:
+                continue
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+    assert head.weight.isfinite().all()
+    assert raised == ([0] if clears_after_a_fault else [0, 1])
+
+
+def test_an_optimizer_that_moves_before_its_closure(device):
+    class Sharpness(SGD):
+        def step(self, closure):
+            model.weight.detach().add_(model.weight.grad)
+            closure()
+
+    model = safeops.nn.Embedding(3, 4, device=device, on_fault="defer")
+    optimizer, before = Sharpness(model.parameters(), lr=0.1), model.weight.detach().clone()
+    backward(model, optimizer, BAD)
+    with pytest.raises(safeops.OutOfBoundsError):
+        optimizer.step(lambda: backward(model, optimizer, BAD))
+    assert_equal(model.weight.detach(), before)
+
+
 def test_a_scaler_that_skips_the_step_still_raises(device):
     model = safeops.nn.Embedding.from_pretrained(torch.full((3, 4), NAN, device=device), freeze=False, on_fault="defer")
     with pytest.raises(safeops.NonFiniteError):

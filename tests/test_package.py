@@ -36,6 +36,7 @@ def test_public_names_and_signatures():
 
 def test_every_op_is_in_the_table_of_cases():
     ops = {name for name in safeops.__all__ if "finite" in getattr(getattr(safeops, name), "__annotations__", ())}
+    ops |= {f"torch_scatter.{name}" for name in safeops.torch_scatter.__all__}
     assert set(STOCK_NAMES) <= ops <= {case.name for case in CASES}
 
 
@@ -44,6 +45,17 @@ def test_the_reference_is_stock():
     with pytest.raises(IndexError) as caught:
         stock.embedding(torch.tensor([5]), torch.ones(2, 2))
     assert not isinstance(caught.value, safeops.SafeOpsError)
+
+
+def test_the_witness_bites(stock_sees_no_bad_index):
+    scores, bad = torch.ones(2, 3), torch.tensor([0, 3])
+    for call in (
+        lambda: stock.cross_entropy(scores, bad),
+        lambda: scores[bad],
+        lambda: torch.sparse_coo_tensor(bad[None], scores[0, :2], (3,), check_invariants=False),
+    ):
+        with pytest.raises(AssertionError, match="was handed the index 3"):
+            call()
 
 
 def test_a_stored_fault_opens():

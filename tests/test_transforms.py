@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import safeops
-from tests.cases import every_case, spoilt
+from tests.cases import every_case, reference, spoilt
 from tests.support import assert_equal, fields, stock
 
 
@@ -91,7 +91,8 @@ def test_vmap_of_any_arguments_matches_a_loop(case, device):
             continue  # as in stock, an unbatched destination cannot take a batch
         inputs = [stack if dim else stack[..., 0] for stack, dim in zip(stacks, dims, strict=True)]
         loop = [
-            with_gradient(stock, *(s[..., i if d else 0] for s, d in zip(stacks, dims, strict=True))) for i in (0, 1)
+            with_gradient(reference, *(s[..., i if d else 0] for s, d in zip(stacks, dims, strict=True)))
+            for i in (0, 1)
         ]
         expected = tuple(map(torch.stack, zip(*loop, strict=True)))
         torch.testing.assert_close(torch.vmap(partial(with_gradient, safeops), dims)(*inputs), expected)

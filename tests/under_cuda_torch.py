@@ -6,6 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import safeops
 from safeops import _C
 from tests.cases import CASES
+from tests.simulator.device import RAW_OPS
 
 assert torch.version.cuda
 assert _C.finds_current_stream()
@@ -14,7 +15,7 @@ assert not torch.cuda.is_initialized()
 names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("safeops::")]
 assert {"safeops::gather_into", "safeops::scatter_into", "safeops::embedding"} <= set(names)
 for name in names:
-    key = "CUDA" if name.endswith("_into") else "CompositeExplicitAutograd"
+    key = "CUDA" if name.split("::")[1] in RAW_OPS else "CompositeExplicitAutograd"
     assert torch._C._dispatch_has_kernel_for_dispatch_key(name, key), name
 
 
@@ -34,7 +35,11 @@ for case in CASES:
         index, *values = (torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda") for tensor in real)
         assert outcome(case.call, safeops, index, *values) == (expected.shape, expected.dtype, index.device), case.name
         cpu_index = torch.empty(index.shape, dtype=index.dtype)
-        assert "same device" in outcome(case.call, safeops, cpu_index, *values), case.name
+        mixed = outcome(case.call, safeops, cpu_index, *values)
+        if case.op == "index_put":  # the one op whose indices may stay on the CPU
+            assert mixed == (expected.shape, expected.dtype, index.device)
+        else:
+            assert "same device" in mixed or "different devices" in mixed, case.name
 
 with FakeTensorMode():
     half, index, single = (

@@ -56,26 +56,37 @@ View view_of(const Tensor& tensor, bool is_written) {
   return view;
 }
 
+View index_view_of(const Tensor& index) {
+  const ScalarType type = index.scalar_type();
+  require(type == ScalarType::Long || type == ScalarType::Int, "an index must be int32 or int64");
+  return view_of(index, false);
+}
+
+Finite finite_of(int64_t flags) {
+  return flags & kRejectsInfinity ? Finite::kAll : flags & kRejectsNan ? Finite::kNan : Finite::kOff;
+}
+
 Request request_for(Action action, const Tensor& table, const Tensor& index, const Tensor& dense, int64_t dim,
                     int64_t batch_dims, int64_t skipped, int64_t flags) {
-  const ScalarType type = table.scalar_type(), index_type = index.scalar_type();
+  const ScalarType type = table.scalar_type();
   require(dense.scalar_type() == type, "the source and the destination must have the same dtype");
-  require(index_type == ScalarType::Long || index_type == ScalarType::Int, "the index must be int32 or int64");
   const bool gathers = action == Action::kGather;
-  return {action,
-          dtype_of(type),
-          view_of(table, !gathers && action != Action::kScan),
-          view_of(index, false),
-          view_of(dense, gathers),
-          dim,
-          batch_dims,
-          skipped,
-          (flags & kReportsIndices) != 0,
-          flags & kRejectsInfinity ? Finite::kAll
-          : flags & kRejectsNan    ? Finite::kNan
-                                   : Finite::kOff,
-          (flags & kScansFirst) != 0,
-          (flags & kOrdered) != 0};
+  Request request{action,
+                  dtype_of(type),
+                  view_of(table, !gathers && action != Action::kScan),
+                  index_view_of(index),
+                  view_of(dense, gathers),
+                  dim,
+                  batch_dims,
+                  skipped};
+  request.reports_indices = flags & kReportsIndices;
+  request.finite = finite_of(flags);
+  request.scans_first = !gathers && (flags & kScansFirst);
+  request.is_ordered = flags & kOrdered;
+  request.wraps = flags & kWraps;
+  request.is_signed = type != ScalarType::Byte && type != ScalarType::UInt16 && type != ScalarType::UInt32 &&
+                      type != ScalarType::UInt64;
+  return request;
 }
 
 std::optional<int> common_device(const Tensor& first, const Tensor& second, const Tensor& third) {
@@ -122,13 +133,13 @@ int64_t execute(const Job& job, std::optional<int> device, int64_t flags, int64_
 int64_t gather_into(Tensor out, Tensor table, Tensor index, int64_t dim, int64_t batch_dims, int64_t skipped,
                     int64_t flags, int64_t route) {
   const std::optional<int> device = common_device(out, table, index);
-  const Request request =
-      request_for(Action::kGather, table, index, out, dim, batch_dims, skipped, flags & ~kScansFirst);
+  const Request request = request_for(Action::kGather, table, index, out, dim, batch_dims, skipped, flags);
   return execute(plan(request), device, flags, route, std::nullopt);
 }
 
-int64_t scatter_into(Tensor table, Tensor source, Tensor index, int64_t dim, int64_t batch_dims, int64_t skipped,
-                     int64_t flags, int64_t route, std::optional<Tensor> alpha, std::optional<Tensor> workspace) {
+int64_t scatter_into(Tensor table, Tensor source, Tensor index, std::optional<Tensor> alpha, int64_t dim,
+                     int64_t batch_dims, int64_t skipped, int64_t flags, int64_t route,
+                     std::optional<Tensor> workspace) {
   const std::optional<int> device = common_device(table, source, index);
   const int64_t action = flags >> kActionShift;
   require(action >= 0 && action < static_cast<int64_t>(Action::kGather), "no such action");
@@ -141,10 +152,39 @@ int64_t scatter_into(Tensor table, Tensor source, Tensor index, int64_t dim, int
   return execute(plan(request), device, flags, route, workspace);
 }
 
+int64_t bag_into(Tensor out, Tensor table, Tensor ids, Tensor offsets, std::optional<Tensor> scales, int64_t skipped,
+                 int64_t flags, int64_t route) {
+  const std::optional<int> device = common_device(out, table, ids);
+  common_device(out, offsets, scales.value_or(out));
+  require(!scales || scales->scalar_type() == table.scalar_type(), "the scales must have the table's dtype");
+  Request request = request_for(Action::kGather, table, ids, out, 0, 0, skipped, flags & ~kWraps);
+  request.action = static_cast<Action>(flags >> kActionShift);
+  const View scale_view = scales ? view_of(*scales, false) : View{};
+  const Job job = plan_bags(request, index_view_of(offsets), scales ? &scale_view : nullptr, flags & kMean);
+  return execute(job, device, flags, route, std::nullopt);
+}
+
+int64_t scan_values(Tensor values, int64_t flags, int64_t route) {
+  const Job job = plan_value_scan(view_of(values, false), dtype_of(values.scalar_type()), finite_of(flags));
+  return execute(job, cuda_device_of(values), flags, route, std::nullopt);
+}
+
+int64_t scan_indices(Tensor indices, std::optional<Tensor> copy, int64_t low, int64_t size, int64_t skipped,
+                     int64_t flags, int64_t route) {
+  const std::optional<int> device = common_device(indices, indices, copy.value_or(indices));
+  const IndexRule rule{size, skipped, (flags & kExcusesSkipped) != 0, flags & kWraps ? size : 0, low};
+  const View copy_view = copy ? view_of(*copy, true) : View{};
+  const Job job = plan_index_scan(index_view_of(indices), rule, flags & kReportsIndices, copy ? &copy_view : nullptr);
+  return execute(job, device, flags, route, std::nullopt);
+}
+
 template <class Library>
 void implement(Library& library) {
   library.impl("gather_into", TORCH_BOX(&gather_into));
   library.impl("scatter_into", TORCH_BOX(&scatter_into));
+  library.impl("bag_into", TORCH_BOX(&bag_into));
+  library.impl("scan_values", TORCH_BOX(&scan_values));
+  library.impl("scan_indices", TORCH_BOX(&scan_indices));
 }
 
 }  // namespace
@@ -162,8 +202,15 @@ SAFEOPS_DEFINE(SAFEOPS_LIBRARY, library) {
       "gather_into(Tensor(a!) out, Tensor table, Tensor index, int dim, int batch_dims, int skipped, int flags, "
       "int route) -> int");
   library.def(
-      "scatter_into(Tensor(a!) table, Tensor source, Tensor index, int dim, int batch_dims, int skipped, int flags, "
-      "int route, Tensor? alpha, Tensor(b!)? workspace) -> int");
+      "scatter_into(Tensor(a!) table, Tensor source, Tensor index, Tensor? alpha, int dim, int batch_dims, int "
+      "skipped, "
+      "int flags, int route, Tensor(b!)? workspace) -> int");
+  library.def(
+      "bag_into(Tensor(a!) out, Tensor table, Tensor ids, Tensor offsets, Tensor? scales, int skipped, int flags, "
+      "int route) -> int");
+  library.def("scan_values(Tensor values, int flags, int route) -> int");
+  library.def(
+      "scan_indices(Tensor indices, Tensor(a!)? copy, int low, int size, int skipped, int flags, int route) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(SAFEOPS_LIBRARY, CPU, library) { implement(library); }

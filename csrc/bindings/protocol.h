@@ -15,9 +15,12 @@ enum Flag : int64_t {
   kScansFirst = 1 << 3,
   kOrdered = 1 << 4,
   kCaptured = 1 << 5,  // Python keeps this call's context for good
+  kWraps = 1 << 6,
+  kExcusesSkipped = 1 << 7,
+  kMean = 1 << 8,
 };
 // An Action sits above the flags.
-inline constexpr int kActionShift = 8;
+inline constexpr int kActionShift = 12;
 
 // `route` is 0 to wait, or else context << kContextShift | record.
 inline constexpr int kContextShift = 16;

@@ -5,14 +5,22 @@
 
 namespace safeops {
 
+// `offends` and `selects` take an index that has been through `resolve`.
 struct IndexRule {
-  int64_t size;     // of the indexed dimension
-  int64_t skipped;  // a valid index that moves nothing (a padding row), or -1
+  int64_t size;                  // of the indexed dimension
+  int64_t skipped = -1;          // moves nothing: a padding row, or an ignored label
+  bool excuses_skipped = false;  // even if it is out of range
+  int64_t wrap = 0;              // added to a negative index: `size`, where those count from the end
+  int64_t low = 0;               // the first valid index
 
-  SAFEOPS_INLINE bool offends(int64_t index) const {
-    return static_cast<uint64_t>(index) >= static_cast<uint64_t>(size);
+  SAFEOPS_INLINE int64_t resolve(int64_t raw) const { return static_cast<uint64_t>(raw + (raw < 0 ? wrap : 0)) - low; }
+  SAFEOPS_INLINE bool contains(int64_t index) const {
+    return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
   }
-  SAFEOPS_INLINE bool selects(int64_t index) const { return !offends(index) && index != skipped; }
+  SAFEOPS_INLINE bool offends(int64_t index) const {
+    return !contains(index) && !(excuses_skipped && index == skipped);
+  }
+  SAFEOPS_INLINE bool selects(int64_t index) const { return contains(index) && index != skipped; }
 };
 
 // Asks whether any float packed in a 64-bit word has a magnitude at or above a threshold.

@@ -5,7 +5,10 @@
 
 namespace safeops {
 
-enum class Action { kScan, kAssign, kSum, kProduct, kGather };
+// Those before kGather take the arguments of a scatter.
+enum class Action { kScan, kAssign, kSum, kProduct, kMax, kMin, kGather, kSanitize, kBag };
+
+constexpr bool reduces(Action action) { return action >= Action::kSum && action <= Action::kMin; }
 
 // Turns a byte offset in the table back into a row-major position, to report an overflow.
 struct TableOrder {
@@ -31,7 +34,8 @@ struct TableOrder {
 };
 
 struct Reduction {
-  bool is_product;
+  Action action;
+  bool is_signed;  // of an integer dtype
   bool is_scaled;
   Bits alpha;  // in the tensors' dtype
   TableOrder order;
@@ -43,12 +47,17 @@ struct Reduction {
   }
   template <class W>
   SAFEOPS_INLINE W combine(W a, W b) const {
-    return is_product ? multiply(a, b) : add(a, b);
+    if (action == Action::kSum) return add(a, b);
+    if (action == Action::kProduct) return multiply(a, b);
+    return extreme(a, b, action == Action::kMax, is_signed);
   }
   template <class W>
   SAFEOPS_INLINE W identity() const {
-    return is_product ? one(Type<W>{}) : W{};
+    if (action == Action::kSum) return W{};
+    if (action == Action::kProduct) return one(Type<W>{});
+    return limit(Type<W>{}, action == Action::kMin, is_signed);
   }
+  bool is_plain_sum() const { return action == Action::kSum && !is_scaled; }
 };
 
 // What the destination held before is no fault; making it non-finite is.
@@ -57,6 +66,30 @@ SAFEOPS_INLINE bool overflowed(const MagnitudeTest& finite, T before, T after) {
   return finite.rejects(after) && !finite.rejects(before);
 }
 
+// Runs of consecutive rows of a gather, each reduced to one row of a contiguous `dense`.
+struct Bags {
+  IndexArray offsets;  // contiguous
+  int64_t offset_count;
+  int64_t count;  // one less than that if the last offset only ends a bag
+  int64_t ids;
+  const char* scales;  // one for each id, contiguous; or null
+  bool is_mean;
+
+  SAFEOPS_INLINE int64_t offset(int64_t bag) const {
+    return bag < offset_count ? offsets.at(bag * (offsets.is_64_bit ? 8 : 4)) : ids;
+  }
+  // Safe whatever the offsets hold.
+  SAFEOPS_INLINE int64_t begin(int64_t bag) const {
+    const int64_t raw = offset(bag);
+    return raw < 0 ? 0 : raw > ids ? ids : raw;
+  }
+  // Offsets start at 0, never decrease, and stay within the ids.
+  SAFEOPS_INLINE bool offends(int64_t bag) const {
+    const int64_t raw = offset(bag);
+    return raw < 0 || raw > ids || (bag == 0 ? raw != 0 : raw < offset(bag - 1));
+  }
+};
+
 struct Job {
   Action action;
   Dtype dtype;
@@ -64,6 +97,9 @@ struct Job {
   bool is_ordered;   // duplicates must combine in the same order in every run
   Problem problem;
   Reduction reduction;
+  Bags bags;
+
+  bool is_empty() const { return action == Action::kBag ? bags.offset_count == 0 : problem.units == 0; }
 };
 
 }  // namespace safeops

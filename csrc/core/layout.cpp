@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <vector>
 
 namespace safeops {
 namespace {
@@ -76,7 +77,48 @@ TableOrder order_of(const View& table) {
   return order;
 }
 
+Job empty_job(Action action, Dtype dtype, int element_size) {
+  Job job{};
+  job.action = action;
+  job.dtype = dtype;
+  job.problem.element_size = element_size;
+  job.problem.unit = {1, {0, 0, 0}};
+  job.problem.units = 1;
+  return job;
+}
+
+void finish_axes(Problem& problem, bool is_empty) {
+  if (problem.rank == 0) problem.axes[problem.rank++] = {1, {0, 0, 0}, Divider::by(1)};
+  if (is_empty) problem.units = 0;
+}
+
+// Walks one tensor in the order of its memory. `offsets(stride, weight)` gives each axis' strides.
+template <class MakeOffsets>
+void append_memory_order(Problem& problem, const View& view, const MakeOffsets& offsets) {
+  std::vector<int> dims(view.rank);
+  std::vector<int64_t> weights(view.rank);
+  const bool is_empty = view.numel() == 0;
+  int64_t weight = 1;
+  for (int dim = view.rank - 1; dim >= 0 && !is_empty; weight *= view.sizes[dim--]) weights[dim] = weight;
+  std::iota(dims.rbegin(), dims.rend(), 0);
+  // As unsigned, less one, so that expanded dimensions go outermost.
+  const auto order = [&](int dim) { return static_cast<uint64_t>(view.strides[dim]) - 1; };
+  std::stable_sort(dims.begin(), dims.end(), [&](int a, int b) { return order(a) < order(b); });
+  for (const int dim : dims) append_axis(problem, view.sizes[dim], offsets(view.byte_stride(dim), weights[dim]));
+  problem.is_reordered = true;
+  problem.table = problem.dense = view.data;
+  finish_axes(problem, is_empty);
+}
+
 }  // namespace
+
+bool View::is_contiguous() const {
+  int64_t expected = 1;
+  for (int dim = rank - 1; dim >= 0; expected *= sizes[dim--]) {
+    if (sizes[dim] != 1 && strides[dim] != expected) return numel() == 0;
+  }
+  return true;
+}
 
 int64_t View::numel() const {
   if (std::find(sizes, sizes + rank, 0) != sizes + rank) return 0;
@@ -88,35 +130,82 @@ Job plan(const Request& request) {
   require(request.dim >= 0 && request.dim < table.rank, "dim is out of range");
   const int dim = static_cast<int>(request.dim);
 
-  Job job{request.action, request.dtype, request.scans_first, request.is_ordered, {}, {}};
+  Job job = empty_job(request.action, request.dtype, table.element_size);
+  job.is_ordered = request.is_ordered;
   Problem& problem = job.problem;
   problem.index = {request.index.data, request.index.element_size == 8};
   problem.table = table.data;
   problem.dense = request.dense.data;
   problem.indexed_stride = table.byte_stride(dim);
-  problem.element_size = table.element_size;
   problem.reads_table = request.action == Action::kGather;
-  problem.rule = {table.sizes[dim], request.skipped};
+  problem.rule = {table.sizes[dim], request.skipped, false, request.wraps ? table.sizes[dim] : 0};
   problem.reports_indices = request.reports_indices;
   problem.finite = finite_test(request.dtype, request.finite);
-  problem.unit = {1, {0, 0, 0}};
-  problem.units = 1;
   request.batch_dims == kByElement ? append_element_axes(problem, request) : append_slice_axes(problem, request);
-  if (problem.rank == 0) problem.axes[problem.rank++] = {1, {0, 0, 0}, Divider::by(1)};
+  finish_axes(problem, request.index.numel() == 0);
 
-  if (request.index.numel() == 0) {
-    problem.units = 0;
-  } else if (request.dense.numel() == 0) {
+  if (problem.units > 0 && request.dense.numel() == 0) {
     // Empty slices move nothing, but their indices can still be wrong. Empty axes count as 1.
     job.action = Action::kScan;
     problem.finite = {};
   }
-  if (job.action == Action::kSum || job.action == Action::kProduct) {
+  if (reduces(job.action)) {
     require(is_reducible(request.dtype), "this dtype can be moved, but not summed or multiplied");
-    job.reduction = {job.action == Action::kProduct, request.alpha != nullptr, {0, 0}, order_of(table)};
+    require(job.action < Action::kMax || is_ordered(request.dtype), "this dtype has no order");
+    job.reduction = {job.action, request.is_signed, request.alpha != nullptr, {0, 0}, order_of(table)};
     if (request.alpha) job.reduction.alpha = load_bits(request.alpha, table.element_size);
   }
-  job.scans_first &= problem.checks_anything() && job.action != Action::kScan;
+  job.scans_first = request.scans_first && problem.checks_anything() && job.action != Action::kScan;
+  return job;
+}
+
+Job plan_value_scan(const View& values, Dtype dtype, Finite finite) {
+  Job job = empty_job(Action::kScan, dtype, values.element_size);
+  job.problem.rule = {1};
+  job.problem.finite = finite_test(dtype, finite);
+  append_memory_order(job.problem, values, [](int64_t stride, int64_t weight) { return Offsets{0, weight, stride}; });
+  if (!job.problem.finite.enabled()) job.problem.units = 0;
+  return job;
+}
+
+Job plan_index_scan(const View& indices, const IndexRule& rule, bool reports, const View* copy) {
+  require(rule.size >= 0, "a range cannot have a negative size");
+  require(!copy || (copy->element_size == 8 && copy->is_contiguous() && copy->numel() == indices.numel()),
+          "the copy must be contiguous, with an int64 for each index");
+  Job job = empty_job(copy ? Action::kSanitize : Action::kScan, Dtype::kInt64, copy ? 8 : indices.element_size);
+  job.problem.index = {indices.data, indices.element_size == 8};
+  job.problem.rule = rule;
+  job.problem.reports_indices = reports;
+  append_memory_order(job.problem, indices,
+                      [&](int64_t stride, int64_t weight) { return Offsets{stride, weight, copy ? 8 * weight : 0}; });
+  if (copy) job.problem.dense = copy->data;
+  return job;
+}
+
+Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_mean) {
+  const View out = lookup.dense, ids = lookup.index;
+  const Action reduction = lookup.action;
+  require(reduction == Action::kSum || reduction == Action::kMax, "a bag is a sum or a maximum");
+  require(is_real_float(lookup.dtype), "bags need a real floating-point table");
+  require(out.rank == 2 && out.is_contiguous() && out.sizes[1] > 0,
+          "the output must be a contiguous matrix, with columns");
+  require(offsets.is_contiguous() && (offsets.numel() == out.sizes[0] || offsets.numel() == out.sizes[0] + 1),
+          "the offsets must be contiguous, and one for each bag or one more");
+  require(!scales || (scales->is_contiguous() && scales->numel() == ids.numel()), "each id needs one scale");
+
+  // Planned as a gather of every id into one row, which gives the checks their positions.
+  std::vector<int64_t> sizes(ids.sizes, ids.sizes + ids.rank), strides(ids.rank);
+  sizes.push_back(out.sizes[1]);
+  strides.push_back(1);
+  lookup.action = Action::kGather;
+  lookup.dense = {out.data, ids.rank + 1, sizes.data(), strides.data(), out.element_size};
+  lookup.dim = lookup.batch_dims = 0;
+  Job job = plan(lookup);
+  require(row_width(job.problem) == out.sizes[1], "the table's columns must not be expanded");
+  job.action = Action::kBag;
+  job.reduction.action = reduction;
+  job.bags = {{offsets.data, offsets.element_size == 8}, offsets.numel(), out.sizes[0], ids.numel(),
+              scales ? scales->data : nullptr,           is_mean};
   return job;
 }
 
@@ -127,7 +216,8 @@ int64_t row_width(const Problem& problem) {
 
 bool has_contiguous_rows(const Problem& problem) {
   const Offsets& stride = problem.axes[0].stride;
-  return row_width(problem) > 1 && stride.table == problem.element_size && stride.dense == problem.element_size;
+  return row_width(problem) > 1 && stride.dense == problem.element_size &&
+         (problem.is_reordered || stride.table == problem.element_size);
 }
 
 bool splits_into(const Problem& problem, int64_t unit_bytes) {
@@ -135,7 +225,7 @@ bool splits_into(const Problem& problem, int64_t unit_bytes) {
   uint64_t every_offset = reinterpret_cast<uintptr_t>(problem.table) | reinterpret_cast<uintptr_t>(problem.dense) |
                           problem.indexed_stride | problem.axes[0].size * problem.element_size;
   for (int axis = 1; axis < problem.rank; ++axis) {
-    every_offset |= problem.axes[axis].stride.table | problem.axes[axis].stride.dense;
+    every_offset |= (problem.is_reordered ? 0 : problem.axes[axis].stride.table) | problem.axes[axis].stride.dense;
   }
   return every_offset % unit_bytes == 0;
 }

@@ -21,6 +21,7 @@ struct View {
 
   int64_t byte_stride(int dim) const { return strides[dim] * element_size; }
   int64_t numel() const;
+  bool is_contiguous() const;
 };
 
 // The index has the shape of `dense`, as in gather and scatter.
@@ -42,10 +43,20 @@ struct Request {
   bool scans_first = false;
   bool is_ordered = false;
   const char* alpha = nullptr;  // one element in host memory
+  bool wraps = false;           // negative indices count from the end
+  bool is_signed = true;
 };
 
 // Throws unless every access of the job stays inside the three tensors.
 Job plan(const Request& request);
+
+// Checks the finiteness of one tensor.
+Job plan_value_scan(const View& values, Dtype dtype, Finite finite);
+// Checks the range of one tensor. With `copy`, a contiguous int64 tensor of its shape, also writes
+// each index there, resolved, or `rule.skipped` if it selects nothing.
+Job plan_index_scan(const View& indices, const IndexRule& rule, bool reports, const View* copy);
+// `lookup` is a gather of rows whose `dense` is the output, one row a bag; its action is kSum or kMax.
+Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_mean);
 
 // The length of the innermost run of positions that share an index; 1 if there is none.
 int64_t row_width(const Problem& problem);

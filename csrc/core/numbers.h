@@ -1,6 +1,7 @@
 // The dtypes that reductions compute in, and their arithmetic.
 #pragma once
 
+#include <cmath>
 #include <stdexcept>
 #include <type_traits>
 
@@ -13,7 +14,8 @@
 
 namespace safeops {
 
-// Signed and unsigned integers share an entry: their sums and products wrap alike.
+// Signed and unsigned integers share an entry: their sums and products wrap alike, and only the
+// comparisons below are told which is which.
 enum class Dtype {
   kBool,
   kInt8,
@@ -145,6 +147,41 @@ SAFEOPS_INLINE Complex<T> one(Type<Complex<T>>) {
   return {1, 0};
 }
 
+// Flipping this bit makes unsigned comparison order signed values.
+template <class T>
+SAFEOPS_INLINE T sign_bit(bool is_signed) {
+  return static_cast<T>(T{is_signed} << (8 * sizeof(T) - 1));
+}
+
+// The larger or the smaller; NaN if either is. Complex numbers have no order, and never get here.
+template <class T>
+SAFEOPS_INLINE T extreme(T a, T b, [[maybe_unused]] bool is_max, [[maybe_unused]] bool is_signed) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return (is_max ? b > a : b < a) | (b != b) ? b : a;
+  } else if constexpr (std::is_integral_v<T>) {
+    return ((b ^ sign_bit<T>(is_signed)) > (a ^ sign_bit<T>(is_signed))) == is_max ? b : a;
+  } else if constexpr (std::is_same_v<T, Bool>) {
+    return is_max ? add(a, b) : multiply(a, b);
+  } else {
+    return add(a, b);
+  }
+}
+
+template <class T>
+SAFEOPS_INLINE T limit(Type<T>, [[maybe_unused]] bool is_highest, [[maybe_unused]] bool is_signed) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return is_highest ? INFINITY : -INFINITY;
+  } else if constexpr (std::is_integral_v<T>) {
+    return static_cast<T>(-T{is_highest} ^ sign_bit<T>(is_signed));
+  } else if constexpr (std::is_same_v<T, Bool>) {
+    return {is_highest};
+  } else {
+    return {};
+  }
+}
+
+constexpr bool is_ordered(Dtype dtype) { return dtype <= Dtype::kDouble; }
+constexpr bool is_real_float(Dtype dtype) { return dtype >= Dtype::kHalf && dtype <= Dtype::kDouble; }
 constexpr bool is_reducible(Dtype dtype) { return dtype <= Dtype::kComplexDouble; }
 
 // The one place where a run-time dtype becomes a type.

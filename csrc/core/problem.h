@@ -61,10 +61,11 @@ struct Axis {
 };
 
 struct IndexArray {
-  const char* data;
+  const char* data;  // null stands for all zeros
   bool is_64_bit;
 
   SAFEOPS_INLINE int64_t at(int64_t offset) const {
+    if (data == nullptr) return 0;
     return is_64_bit ? load<int64_t>(data + offset) : load<int32_t>(data + offset);
   }
 };
@@ -82,6 +83,9 @@ struct Problem {
   int64_t indexed_stride;  // of the table, along the dimension that the index selects in
   int element_size;
   bool reads_table;
+  // A scan of one tensor has no table. It walks in memory order, and keeps its row-major position
+  // in the table's offsets.
+  bool is_reordered;
 
   IndexRule rule;
   bool reports_indices;  // bad indices are skipped either way
@@ -105,6 +109,10 @@ struct Problem {
     }
     offsets.advance(axes[rank - 1].stride, unit_number);
     return offsets;
+  }
+
+  SAFEOPS_INLINE int64_t position(int64_t unit_number, const Offsets& offsets, int64_t element) const {
+    return is_reordered ? offsets.table + element * unit.stride.table : unit_number * unit.elements + element;
   }
 
   bool checks_anything() const { return reports_indices || finite.enabled(); }

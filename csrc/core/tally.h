@@ -10,7 +10,7 @@ namespace safeops {
 
 struct Offender {
   int64_t position;
-  int64_t index;  // the index at that position
+  int64_t index;  // the index at that position, as it was passed
   Bits value;     // the non-finite element, if that is the offence
 };
 
@@ -33,7 +33,7 @@ struct Tally {
 };
 
 // In order of rank: a call reports the first kind that it found.
-enum Offence { kBadIndex, kBadValue, kOverflow, kOffences };
+enum Offence { kBadOffset, kBadIndex, kBadValue, kBadScale, kOverflow, kOffences };
 
 struct Fault {
   Offence offence;
@@ -49,14 +49,16 @@ inline uint64_t next_ticket() {
 }
 
 SAFEOPS_INLINE void tally_index(const Problem& problem, int64_t unit, Tally& tally) {
-  const int64_t index = problem.index.at(problem.locate(unit).index);
-  if (problem.rule.offends(index)) tally.add({unit * problem.unit.elements, index, {0, 0}}, problem.unit.elements);
+  const Offsets offsets = problem.locate(unit);
+  const int64_t raw = problem.index.at(offsets.index);
+  if (!problem.rule.offends(problem.rule.resolve(raw))) return;
+  tally.add({problem.position(unit, offsets, 0), raw, {0, 0}}, problem.unit.elements);
 }
 
 // Looks at elements [begin, end) of one unit, on the side that the op reads.
 SAFEOPS_INLINE void tally_values(const Problem& problem, int64_t unit, int64_t begin, int64_t end, Tally& tally) {
   const Offsets offsets = problem.locate(unit);
-  const int64_t index = problem.index.at(offsets.index);
+  const int64_t raw = problem.index.at(offsets.index), index = problem.rule.resolve(raw);
   if (!problem.rule.selects(index)) return;
   const char* values = problem.reads_table ? problem.table + offsets.table + index * problem.indexed_stride
                                            : problem.dense + offsets.dense;
@@ -66,7 +68,7 @@ SAFEOPS_INLINE void tally_values(const Problem& problem, int64_t unit, int64_t b
 #endif
   for (int64_t element = begin; element < end; ++element) {
     const Bits value = load_bits(values + element * stride, problem.element_size);
-    if (problem.finite.rejects(value)) tally.add({unit * problem.unit.elements + element, index, value});
+    if (problem.finite.rejects(value)) tally.add({problem.position(unit, offsets, element), raw, value});
   }
 }
 

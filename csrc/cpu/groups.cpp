@@ -16,7 +16,7 @@ struct KeyWriter {
   Divider to_key;
   int64_t* next;
 
-  void visit(char* destination, char*) { *next++ = to_key.divide(destination - table); }
+  void visit(char* destination, char*, int64_t) { *next++ = to_key.divide(destination - table); }
   void skip(char*) { *next++ = kNoKey; }
   Findings findings() const { return {}; }
 };

@@ -8,7 +8,12 @@ namespace safeops::cpu {
 // kScan, kGather or kAssign.
 Findings move(const Problem& problem, Action action);
 
-// kSum or kProduct.
+Findings sanitize(const Job& job);
+
+// kSum, kProduct, kMax or kMin.
 Findings reduce(const Job& job);
+
+// This one may have no unit at all.
+Findings reduce_bags(const Job& job);
 
 }  // namespace safeops::cpu

@@ -64,7 +64,7 @@ template <Action kAction, class Copier>
 struct Mover {
   Copier copier;
 
-  void visit(char* table, char* dense) {
+  void visit(char* table, char* dense, int64_t) {
     if constexpr (kAction == Action::kGather) {
       copier.template copy<true>(dense, table);
     } else {
@@ -78,8 +78,16 @@ struct Mover {
 };
 
 struct IndexScanner {
-  void visit(char*, char*) {}
+  void visit(char*, char*, int64_t) {}
   void skip(char*) {}
+  Findings findings() const { return {}; }
+};
+
+struct Sanitizer {
+  int64_t replacement;
+
+  void visit(char*, char* dense, int64_t index) { store(dense, index); }
+  void skip(char* dense) { store(dense, replacement); }
   Findings findings() const { return {}; }
 };
 
@@ -95,11 +103,17 @@ Findings on_every_share(const Problem& problem, const Kernel& kernel) {
 template <Action kAction>
 Findings move_as(const Problem& problem) {
   if (has_contiguous_rows(problem)) {
-    const Problem rows = fold(problem, row_width(problem));
-    return on_every_share<kAction>(rows, [&](const Share& share) {
-      return vectorised([&] {
-        return walk<kAction != Action::kScan>(share, Mover<kAction, RowCopier>{{rows.finite, rows.unit_bytes()}});
-      });
+    const auto move_rows = [](const Share& share) {
+      const RowCopier copier{share.problem.finite, share.problem.unit_bytes()};
+      return vectorised([&] { return walk<kAction != Action::kScan>(share, Mover<kAction, RowCopier>{copier}); });
+    };
+    const int64_t width = row_width(problem),
+                  tasks = std::min(task_count(problem.units * problem.element_size), width / 2);
+    if (problem.units / width >= tasks) return on_every_share<kAction>(fold(problem, width), move_rows);
+    // Too few rows to go round: each thread takes some columns of all of them.
+    return gather_findings(tasks, [&](int64_t task) {
+      const Problem part = slice(problem, 0, split_point(width, task, tasks), split_point(width, task + 1, tasks));
+      return move_rows(reader_share(fold(part, row_width(part)), 0, 1));
     });
   }
   Findings findings;
@@ -120,6 +134,11 @@ Findings move(const Problem& problem, Action action) {
   if (problem.finite.enabled()) return move_as<Action::kScan>(problem);
   return on_every_share<Action::kScan>(fold(problem, row_width(problem)),
                                        [](const Share& share) { return walk<false>(share, IndexScanner{}); });
+}
+
+Findings sanitize(const Job& job) {
+  return on_every_share<Action::kSanitize>(
+      job.problem, [&](const Share& share) { return walk<false>(share, Sanitizer{job.problem.rule.skipped}); });
 }
 
 }  // namespace safeops::cpu

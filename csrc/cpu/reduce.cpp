@@ -1,8 +1,9 @@
-// Scatter with a sum or a product.
+// Scatter with a reduction.
 //
-// A non-finite term always leaves a non-finite result, so these kernels test only what they store.
+// A non-finite term always leaves a non-finite sum, so the loops for sums test only what they store.
 #include "cpu/groups.h"
 #include "cpu/kernels.h"
+#include "cpu/rows.h"
 
 namespace safeops::cpu {
 namespace {
@@ -26,11 +27,12 @@ struct Updater {
   Unit unit;
   MagnitudeTest finite;
 
-  void visit(char* table, char* dense) {
+  void visit(char* table, char* dense, int64_t) {
     if constexpr (kIsPlainSumOfElements) {
       finish(table, add(load<T>(table), load<T>(dense)));
     } else {
       for (int64_t i = 0; i < unit.elements; ++i, table += unit.stride.table, dense += unit.stride.dense) {
+        found.bad_value |= finite.rejects(load<T>(dense));
         finish(table, job.reduction.combine(load<T>(table), job.reduction.term(load<T>(dense))));
       }
     }
@@ -46,7 +48,7 @@ struct Updater {
 template <class T>
 Findings reduce_in_place(const Job& job, const Problem& rows) {
   const int64_t tasks = writer_tasks(rows);
-  const bool is_plain = rows.unit.elements == 1 && !job.reduction.is_product && !job.reduction.is_scaled;
+  const bool is_plain = rows.unit.elements == 1 && job.reduction.is_plain_sum();
   return gather_findings(tasks, [&](int64_t task) {
     const Share share = writer_share(rows, task, tasks);
     Findings found;
@@ -55,24 +57,13 @@ Findings reduce_in_place(const Job& job, const Problem& rows) {
   });
 }
 
-// Calls body(i, offset of element i), with a constant stride where it can, so that it vectorises.
-template <class T, class Body>
-inline void for_each_element(int64_t count, int64_t stride, const Body& body) {
-  if (stride == sizeof(T)) {
-    for (int64_t i = 0; i < count; ++i) body(i, i * int64_t{sizeof(T)});
-  } else {
-    for (int64_t i = 0; i < count; ++i) body(i, i * stride);
-  }
-}
-
 // Reduces runs [first, last). Each result stays in the wide type until it is complete.
 template <class T>
 inline Findings reduce_runs(const Job& job, const Problem& rows, const Groups& groups, size_t first, size_t last) {
-  constexpr int64_t kTile = 4096 / sizeof(Wide<T>);
+  constexpr int64_t kTile = kTileOf<T>;
   alignas(64) Wide<T> totals[kTile];
   alignas(64) T results[kTile];
   const Reduction& reduction = job.reduction;
-  const bool is_plain_sum = !reduction.is_product && !reduction.is_scaled;
   const MagnitudeTest finite = rows.finite;
   const Offsets stride = rows.unit.stride;
   const int64_t* offsets = groups.dense_offsets.data();
@@ -91,22 +82,12 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const Groups& g
       for (int64_t term = begin; term < end; ++term) {
         if (term + kUnitsAhead < offset_count) prefetch_row(dense + offsets[term + kUnitsAhead], width * sizeof(T));
         const char* const row = dense + offsets[term];
-        if (is_plain_sum) {
-          for_each_element<T>(width, stride.dense,
-                              [&](int64_t i, int64_t at) { totals[i] = add(totals[i], widen(load<T>(row + at))); });
-        } else {
-          for_each_element<T>(width, stride.dense, [&](int64_t i, int64_t at) {
-            totals[i] = reduction.combine(totals[i], reduction.term(load<T>(row + at)));
-          });
-        }
+        if (!reduction.is_plain_sum()) found.bad_value |= finite.fails(marks_of<T>(finite, row, width, stride.dense));
+        absorb_row<T>(reduction, totals, row, width, stride.dense);
       }
 
-      uint64_t seen = 0;
       for (int64_t i = 0; i < width; ++i) results[i] = narrow<T>(totals[i]);
-      const int64_t words = width * sizeof(T) / 8;
-      for (int64_t i = 0; i < words; ++i) finite.mark(load<uint64_t>(reinterpret_cast<char*>(results) + 8 * i), seen);
-      for (int64_t i = words * 8 / sizeof(T); i < width; ++i) seen |= finite.marks(results[i]);
-      if (finite.fails(seen)) {
+      if (finite.fails(marks_of<T>(finite, results, width))) {
         for (int64_t i = 0; i < width; ++i) note_result(job, table + i * stride.table, results[i], found);
       }
       for_each_element<T>(width, stride.table, [&](int64_t i, int64_t at) { store(table + at, results[i]); });

@@ -21,7 +21,7 @@ int axis_to_split(const Problem& problem, int64_t tasks) {
 }  // namespace
 
 int64_t reader_tasks(const Problem& problem) {
-  return std::min(task_count(problem.units * (problem.unit_bytes() + 8)), problem.units);
+  return std::clamp<int64_t>(problem.units, 1, task_count(problem.units * (problem.unit_bytes() + 8)));
 }
 
 int64_t writer_tasks(const Problem& problem) {

@@ -62,6 +62,7 @@ struct Line {
   char* dense;
   Offsets stride;
   int64_t indexed_stride;
+  int64_t wrap;
   int64_t length;
 };
 
@@ -69,17 +70,18 @@ struct Line {
 template <class Index, class Visitor, class Prefetch>
 inline bool walk_line(Line line, const Share& share, Visitor& visitor, const Prefetch& prefetch) {
   // Counted from the share's lowest index, one test covers both its range and the table's.
-  const uint64_t low = share.low;
-  const IndexRule own{share.high - share.low, static_cast<int64_t>(share.problem.rule.skipped - low)};
+  const IndexRule& whole = share.problem.rule;
+  const auto skipped = static_cast<int64_t>(static_cast<uint64_t>(whole.skipped) - share.low);
+  const IndexRule own{share.high - share.low, skipped, false, line.wrap, whole.low + share.low};
   line.table += share.low * line.indexed_stride;
   bool bad_index = false;
   for (; line.length > 0; --line.length) {
-    prefetch(line, own, low, Type<Index>{});
-    const int64_t index = load<Index>(line.index) - low;
+    prefetch(line, own, Type<Index>{});
+    const int64_t index = own.resolve(load<Index>(line.index));
     if (__builtin_expect(own.selects(index), true)) {
-      visitor.visit(line.table + index * line.indexed_stride, line.dense);
+      visitor.visit(line.table + index * line.indexed_stride, line.dense, index);
     } else {
-      bad_index |= share.problem.rule.offends(index + low);
+      bad_index |= whole.offends(static_cast<uint64_t>(index) + share.low);
       visitor.skip(line.dense);
     }
     line.index += line.stride.index;
@@ -89,7 +91,7 @@ inline bool walk_line(Line line, const Share& share, Visitor& visitor, const Pre
   return bad_index;
 }
 
-// Calls visitor.visit(table, dense) for each unit that the share selects, and visitor.skip(dense)
+// Calls visitor.visit(table, dense, index) for each unit that the share selects, and visitor.skip(dense)
 // for the rest. The visitor is a local copy, so that its state stays in registers.
 //
 // kElementSize is that of a unit of one element, or 0. With it, the usual layout (a contiguous
@@ -101,27 +103,36 @@ __attribute__((flatten)) inline Findings walk(const Share& share, const Visitor&
   const Axis& inner = problem.axes[0];
   const int64_t unit_bytes = problem.unit_bytes();
   const bool prefetches = kPrefetchesRows && problem.rule.size > kCachedBytes / unit_bytes;
-  const auto prefetch = [=](const Line& line, const IndexRule& own, uint64_t low, auto index_type) {
+  const auto prefetch = [=](const Line& line, const IndexRule& own, auto index_type) {
     if (!prefetches || line.length <= kUnitsAhead) return;
-    const int64_t ahead = load<typename decltype(index_type)::type>(line.index + kUnitsAhead * line.stride.index) - low;
+    const int64_t ahead =
+        own.resolve(load<typename decltype(index_type)::type>(line.index + kUnitsAhead * line.stride.index));
     if (own.selects(ahead))
       prefetch_row(line.table + kUnitsAhead * line.stride.table + ahead * line.indexed_stride, unit_bytes);
   };
   const bool is_usual = kElementSize > 0 && problem.index.is_64_bit && inner.stride.index == 8 &&
                         inner.stride.table == 0 && inner.stride.dense == kElementSize &&
-                        problem.indexed_stride == kElementSize;
+                        problem.indexed_stride == kElementSize && problem.rule.wrap == 0;
+
+  static constexpr int64_t kZero = 0;
+  const char* indices = problem.index.data ? problem.index.data : reinterpret_cast<const char*>(&kZero);
 
   bool bad_index = false;
   for (int64_t unit = share.begin; unit < share.end;) {
     const int64_t length = std::min(inner.size - (unit == share.begin ? unit % inner.size : 0), share.end - unit);
     const Offsets at = problem.locate(unit);
-    Line line{problem.index.data + at.index, problem.table + at.table,
-              problem.dense + at.dense,      inner.stride,
-              problem.indexed_stride,        length};
+    Line line{indices + at.index,
+              problem.table + at.table,
+              problem.dense + at.dense,
+              inner.stride,
+              problem.indexed_stride,
+              problem.rule.wrap,
+              length};
     unit += length;
     if (is_usual) {
       line.stride = {8, 0, kElementSize};
       line.indexed_stride = kElementSize;
+      line.wrap = 0;
       bad_index |= walk_line<int64_t>(line, share, visitor, prefetch);
     } else if (problem.index.is_64_bit) {
       bad_index |= walk_line<int64_t>(line, share, visitor, prefetch);

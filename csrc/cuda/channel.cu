@@ -1,3 +1,5 @@
+#include <pthread.h>
+
 #include <array>
 #include <numeric>
 
@@ -29,7 +31,8 @@ class RelaxedCapture {
 };
 
 std::optional<Fault> fault_in(const Record& record) {
-  for (const Offence offence : {kBadIndex, kBadValue, kOverflow}) {
+  for (int rank = 0; rank < kOffences; ++rank) {
+    const auto offence = static_cast<Offence>(rank);
     if (record.tallies[offence].count == 0) continue;
     return Fault{offence, record.tallies[offence].unpack(), record.ticket, record.context, record.repeats};
   }
@@ -85,6 +88,8 @@ Channel& Channel::of(int device) {
   if (slot == nullptr) {
     static std::mutex opening;
     const std::lock_guard lock(opening);
+    // A forked child has neither the CUDA context nor the pinned bells, so it must never poll them.
+    [[maybe_unused]] static const int on_fork = pthread_atfork(nullptr, nullptr, [] { device_limit = 0; });
     if (slot == nullptr) slot = new Channel(device);
     device_limit = std::max<int>(device_limit, device + 1);
   }

@@ -9,10 +9,15 @@ namespace safeops::cuda {
 // kScan, kGather or kAssign.
 void move(const Problem& problem, Action action, const Launch& launch);
 
+void sanitize(const Job& job, const Launch& launch);
+
+// This one may have no unit at all.
+void reduce_bags(const Job& job, const Launch& launch);
+
 bool has_atomic_add(Dtype dtype);
 void add_atomically(const Job& job, const Launch& launch);
 
-// kAssign, kSum or kProduct, with duplicates in a fixed order.
+// kAssign or any reduction, with duplicates in a fixed order.
 size_t sorted_workspace_bytes(const Job& job);
 void scatter_sorted(const Job& job, const Launch& launch, char* workspace);
 

@@ -50,7 +50,23 @@ __global__ __launch_bounds__(kThreads) void scan_indices_kernel(const __grid_con
   walk(problem, sink, [](const Batch&) { return uint64_t{0}; });
 }
 
+__global__ __launch_bounds__(kThreads) void sanitize_kernel(const __grid_constant__ Problem problem,
+                                                            const __grid_constant__ Sink sink) {
+  walk(problem, sink, [&](const Batch& batch) {
+#pragma unroll
+    for (int slot = 0; slot < kInFlight; ++slot) {
+      const int64_t index = batch.is_selected[slot] ? batch.indices[slot] : problem.rule.skipped;
+      if (batch.exists[slot]) store_whole(problem.dense + batch.dense[slot], index);
+    }
+    return uint64_t{0};
+  });
+}
+
 }  // namespace
+
+void sanitize(const Job& job, const Launch& launch) {
+  start(sanitize_kernel, launch, job.problem.units, kInFlight, job.problem, launch.sink);
+}
 
 void move(const Problem& problem, Action action, const Launch& launch) {
   if (action == Action::kScan && !problem.finite.enabled()) {

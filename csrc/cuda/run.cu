@@ -10,8 +10,7 @@ bool needs_sort(const Job& job) {
   switch (job.action) {
     case Action::kAssign: return job.is_ordered;
     case Action::kSum: return !has_atomic_add(job.dtype) || (job.is_ordered && float_format(job.dtype).bits > 0);
-    case Action::kProduct: return true;
-    default: return false;
+    default: return reduces(job.action);
   }
 }
 
@@ -20,18 +19,25 @@ void enqueue(const Job& job, Launch launch, char* workspace) {
     move(job.problem, Action::kScan, launch);
     launch.sink.follows_scan = true;
   }
+  if (job.action == Action::kBag) return reduce_bags(job, launch);
+  if (job.action == Action::kSanitize) return sanitize(job, launch);
   if (needs_sort(job)) return scatter_sorted(job, launch, workspace);
   if (job.action == Action::kSum) return add_atomically(job, launch);
   move(job.problem, job.action, launch);
 }
 
 // A misaligned access would end the context. Torch never allocates such a tensor, but can wrap one.
-void require_alignment(const Problem& problem) {
-  const auto address = [](const char* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-  if ((address(problem.table) | address(problem.dense)) % problem.element_size != 0 ||
-      address(problem.index.data) % (problem.index.is_64_bit ? 8 : 4) != 0) {
-    throw std::runtime_error("safeops: a CUDA tensor is not aligned to the size of its elements");
-  }
+void require_alignment(const Job& job) {
+  const Problem& problem = job.problem;
+  const auto is_aligned = [](const char* pointer, int size) {
+    return reinterpret_cast<uintptr_t>(pointer) % size == 0;
+  };
+  bool holds = problem.is_reordered || is_aligned(problem.table, problem.element_size);
+  for (const char* values : {static_cast<const char*>(problem.dense), job.bags.scales})
+    holds &= is_aligned(values, problem.element_size);
+  for (const IndexArray& indices : {problem.index, job.bags.offsets})
+    holds &= is_aligned(indices.data, indices.is_64_bit ? 8 : 4);
+  require(holds, "a CUDA tensor is not aligned to the size of its elements");
 }
 
 }  // namespace
@@ -45,8 +51,8 @@ bool is_capturing(const Queue& queue) {
 size_t workspace_bytes(const Job& job) { return needs_sort(job) ? sorted_workspace_bytes(job) : 0; }
 
 std::optional<Fault> run(const Job& job, const Queue& queue, const Route& route, char* workspace) {
-  if (job.problem.units == 0) return std::nullopt;
-  require_alignment(job.problem);
+  if (job.is_empty()) return std::nullopt;
+  require_alignment(job);
   Channel& channel = Channel::of(queue.device);
   const auto stream = static_cast<cudaStream_t>(queue.stream);
   const Channel::Enqueue kernels = [&](Launch launch) { enqueue(job, launch, workspace); };

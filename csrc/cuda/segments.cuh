@@ -26,20 +26,8 @@ struct Level {
 struct Segments {
   int64_t bytes_per_key;
   uint64_t no_key;  // of the rows that go nowhere; it sorts last
-  int64_t packs_per_row;
-  Divider by_packs_per_row;
+  Packs packs;
 };
-
-// Calls body(outer, pack) for the thread's share of `count` times a row's packs.
-template <class Body>
-__device__ __forceinline__ void for_each_own_pack(const Segments& segments, int64_t count, const Body& body) {
-  const int64_t step = int64_t{gridDim.x} * kThreads;
-  for (int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x; item < count * segments.packs_per_row;
-       item += step) {
-    const int64_t outer = segments.by_packs_per_row.divide(item);
-    body(outer, item - outer * segments.packs_per_row);
-  }
-}
 
 // Checks each index, before it is narrowed to a key. `rows` has no finiteness test.
 static __global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ Problem rows,
@@ -65,7 +53,7 @@ __global__ __launch_bounds__(kThreads) void assign_last_kernel(const __grid_cons
                                                                const __grid_constant__ Sink sink) {
   const int64_t elements = sizeof(Value) / rows.element_size;
   uint64_t seen = 0;
-  for_each_own_pack(segments, level.terms, [&](int64_t term, int64_t pack) {
+  for_each_own_pack(segments.packs, level.terms, [&](int64_t term, int64_t pack) {
     const uint64_t key = level.keys[term];
     if (key == segments.no_key) return;
     const int64_t column = pack * elements;
@@ -77,7 +65,7 @@ __global__ __launch_bounds__(kThreads) void assign_last_kernel(const __grid_cons
     }
   });
   report(sink, kBadValue, rows.finite.fails(seen), [&](Tally& tally) {
-    for_each_own_pack(segments, level.terms, [&](int64_t term, int64_t pack) {
+    for_each_own_pack(segments.packs, level.terms, [&](int64_t term, int64_t pack) {
       tally_values(rows, level.rows[term], pack * elements, (pack + 1) * elements, tally);
     });
   });
@@ -152,7 +140,7 @@ struct ChunkReducer {
   }
 
   __device__ __forceinline__ int64_t total_offset(int64_t term) const {
-    return (term * segments.packs_per_row + pack) * int64_t{sizeof(Total)};
+    return (term * segments.packs.per_row + pack) * int64_t{sizeof(Total)};
   }
 
   __device__ __forceinline__ Total identity() const {
@@ -200,12 +188,12 @@ __global__ __launch_bounds__(kThreads, 2) void reduce_level_kernel(const __grid_
                                                                    const __grid_constant__ Sink sink) {
   const int64_t chunks = (level.terms + kChunk - 1) / kChunk;
   uint64_t seen = 0;
-  for_each_own_pack(segments, chunks, [&](int64_t chunk, int64_t pack) {
+  for_each_own_pack(segments.packs, chunks, [&](int64_t chunk, int64_t pack) {
     seen |= ChunkReducer<T, kCount, kIsFirstLevel>{rows, reduction, segments, level, sink, chunk, pack}.run();
   });
   if constexpr (kIsFirstLevel) {
     report(sink, kBadValue, rows.finite.fails(seen), [&](Tally& tally) {
-      for_each_own_pack(segments, chunks, [&](int64_t chunk, int64_t pack) {
+      for_each_own_pack(segments.packs, chunks, [&](int64_t chunk, int64_t pack) {
 #pragma unroll 1
         for (int64_t term = chunk * kChunk; term < (chunk + 1) * kChunk && term < level.terms; ++term) {
           tally_values(rows, level.rows[term], pack * kCount, (pack + 1) * kCount, tally);

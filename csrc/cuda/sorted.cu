@@ -1,4 +1,4 @@
-// Scatter by sorting: embedding gradients, deterministic mode, products, and dtypes with no atomic.
+// Scatter by sorting: embedding gradients, deterministic mode, other reductions, and dtypes with no atomic.
 #include <utility>
 
 #include "cuda/kernels.cuh"
@@ -39,8 +39,7 @@ struct SortedPlan {
   size_t reserve(size_t size) { return std::exchange(bytes, bytes + ceil_div(size, 256) * 256); }
 
   Segments segments(int64_t elements_per_pack) const {
-    const int64_t packs = rows.unit.elements / elements_per_pack;
-    return {space.bytes_per_key, static_cast<uint64_t>(space.count), packs, Divider::by(packs)};
+    return {space.bytes_per_key, static_cast<uint64_t>(space.count), Packs::of(rows, elements_per_pack)};
   }
 };
 
@@ -73,7 +72,7 @@ void reduce_levels(const Job& job, const SortedPlan& plan, Level level, const La
       level.next_totals = workspace + plan.level_totals[depth % 2];
     }
     const auto kernel = depth == 0 ? reduce_level_kernel<T, kCount, true> : reduce_level_kernel<T, kCount, false>;
-    start(kernel, launch, ceil_div(level.terms, kChunk) * segments.packs_per_row, 1, plan.rows, job.reduction, segments,
+    start(kernel, launch, ceil_div(level.terms, kChunk) * segments.packs.per_row, 1, plan.rows, job.reduction, segments,
           level, launch.sink);
     level = {next_terms, level.next_keys, nullptr, level.next_totals, nullptr, nullptr};
   }

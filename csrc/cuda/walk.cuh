@@ -14,6 +14,7 @@ struct Batch {
   int64_t first_unit;
   int64_t table[kInFlight];  // offsets; meaningful only where selected
   int64_t dense[kInFlight];
+  int64_t indices[kInFlight];  // resolved
   bool exists[kInFlight];
   bool is_selected[kInFlight];
 
@@ -44,7 +45,7 @@ __device__ __forceinline__ void walk(const Problem& problem, const Sink& sink, c
   for_each_batch_start(problem, [&](int64_t first) {
     Batch batch;
     batch.first_unit = first;
-    int64_t indices[kInFlight];
+    auto& indices = batch.indices;
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
       batch.exists[slot] = batch.unit(slot) < problem.units;
@@ -54,7 +55,10 @@ __device__ __forceinline__ void walk(const Problem& problem, const Sink& sink, c
       batch.table[slot] = offsets.table;
       batch.dense[slot] = offsets.dense;
     }
-    if (problem.index.is_64_bit) {
+    if (problem.index.data == nullptr) {
+#pragma unroll
+      for (int64_t& index : indices) index = 0;
+    } else if (problem.index.is_64_bit) {
 #pragma unroll
       for (int64_t& index : indices) index = load<int64_t>(problem.index.data + index);
     } else {
@@ -63,6 +67,7 @@ __device__ __forceinline__ void walk(const Problem& problem, const Sink& sink, c
     }
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
+      indices[slot] = problem.rule.resolve(indices[slot]);
       bad_index |= problem.rule.offends(indices[slot]);
       batch.is_selected[slot] = batch.exists[slot] && problem.rule.selects(indices[slot]);
       if (batch.is_selected[slot]) batch.table[slot] += indices[slot] * problem.indexed_stride;
@@ -89,6 +94,27 @@ __device__ __forceinline__ uint64_t load_batch(const Problem& problem, const Bat
 #pragma unroll
   for (const Value& value : values) seen |= problem.finite.marks(value);
   return seen;
+}
+
+// For kernels in which a thread owns a few columns of many rows.
+struct Packs {
+  int64_t per_row;
+  Divider by_per_row;
+
+  static Packs of(const Problem& rows, int64_t elements_per_pack) {
+    const int64_t count = rows.unit.elements / elements_per_pack;
+    return {count, Divider::by(count)};
+  }
+};
+
+// Calls body(outer, pack) for the thread's share of `count` times a row's packs.
+template <class Body>
+__device__ __forceinline__ void for_each_own_pack(const Packs& packs, int64_t count, const Body& body) {
+  const int64_t step = int64_t{gridDim.x} * kThreads;
+  for (int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x; item < count * packs.per_row; item += step) {
+    const int64_t outer = packs.by_per_row.divide(item);
+    body(outer, item - outer * packs.per_row);
+  }
 }
 
 }  // namespace safeops::cuda

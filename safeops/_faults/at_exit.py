@@ -29,6 +29,7 @@ def _print_pending() -> bool:
 
 
 def _fail_if_pending() -> None:
+    ledger.is_closed = True
     if _print_pending():
         _native.library.fail_after_exit_handlers()
 

@@ -11,7 +11,6 @@ import torch
 
 from safeops._faults.errors import CallSite, SafeOpsError
 from safeops._faults.place import Line, Place
-from safeops._faults.settings import Check
 
 
 class Finding(NamedTuple):
@@ -35,13 +34,10 @@ class Site(NamedTuple):
     """Faults of one site are merged while they wait."""
 
     op: str
+    subject: str | None  # tells apart the kernels of one call
     phase: str
     place: Place
     device: torch.device
-
-    @classmethod
-    def of(cls, check: Check, place: Place, device: torch.device) -> Site:
-        return cls(check.op, check.phase, place, device)
 
     @property
     def call_site(self) -> CallSite | None:

@@ -22,6 +22,7 @@ logger = logging.getLogger("safeops")
 logger.addHandler(logging.NullHandler())
 
 collectors: list[Merged] = []
+is_closed = False  # the process is exiting, and the last look for pending faults is past
 _pending: Merged = {}
 _counts: Counter[CallSite | None] = Counter()
 _warned: set[tuple[str, CallSite | None]] = set()
@@ -32,6 +33,8 @@ def destination_for(on_fault: str) -> Destination:
     destination = len(collectors) or on_fault
     if destination not in ("raise", "warn") and torch.utils.data.get_worker_info() is not None:
         return "raise"  # nobody would ask a DataLoader worker later
+    if destination == "defer" and is_closed:
+        return "raise"
     return destination
 
 

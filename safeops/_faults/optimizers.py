@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +16,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from safeops import _torch_internals
 from safeops._faults import ledger
 from safeops._faults.channel import channel
+from safeops._faults.errors import SafeOpsError
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_Gradients = weakref.WeakValueDictionary[int, torch.Tensor]
+
+_suspects: weakref.WeakKeyDictionary[Optimizer, tuple[SafeOpsError, _Gradients]] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -24,13 +31,14 @@ def install() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
-    # args[0] is the optimizer. A closure computes the gradients, so the wait belongs after it.
-    if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _guard_closure(kwargs["closure"], optimizer)}
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], _guard_closure(args[1], optimizer), *args[2:]), kwargs
-    _stop_if_faulty(optimizer)
-    return None
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)  # args[0] is the optimizer
+    # Also before a closure, for optimizers that first move along the gradients they were left.
+    _stop_if_faulty(optimizer, are_gradients_final=not callable(closure))
+    if not callable(closure):
+        return None
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": _guard_closure(closure, optimizer)}
+    return (args[0], _guard_closure(closure, optimizer), *args[2:]), kwargs
 
 
 def _guard_closure(closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:
@@ -57,19 +65,44 @@ def _guard_scaler_step(step: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def _stop_if_faulty(optimizer: Optimizer, scaler: torch.amp.GradScaler | None = None) -> None:
+def _stop_if_faulty(
+    optimizer: Optimizer, scaler: torch.amp.GradScaler | None = None, are_gradients_final: bool = True
+) -> None:
     if not channel.is_used:
         return
     # A compiled step has to leave its graph for this, which only a program that defers pays for.
     run = torch.compiler.disable(_wait_and_raise) if torch.compiler.is_dynamo_compiling() else _wait_and_raise
-    run(optimizer, scaler)
+    run(optimizer, scaler, are_gradients_final)
 
 
-def _wait_and_raise(optimizer: Optimizer, scaler: torch.amp.GradScaler | None) -> None:
+def _wait_and_raise(optimizer: Optimizer, scaler: torch.amp.GradScaler | None, are_gradients_final: bool) -> None:
     if channel.guards_weights:
         channel.wait()
-    if error := ledger.take_pending():
+    error = ledger.take_pending()
+    if error:
+        _suspect_every_optimizer(error)
+    if (error or are_gradients_final) and optimizer in _suspects:
+        earlier, suspect_gradients = _suspects.pop(optimizer)
+        if not error and any(suspect_gradients.get(id(grad)) is grad for grad in _gradients(optimizer)):
+            error = copy.copy(earlier)
+    if error:
         optimizer.zero_grad(set_to_none=not channel.has_graphs)  # a graph holds the gradients' addresses
         if scaler is not None and scaler.is_enabled():
             _torch_internals.restart_scaler_step(scaler)
         raise error
+
+
+def _suspect_every_optimizer(error: SafeOpsError) -> None:
+    """The fault may be in any gradient that exists now, so it stays pending for whoever holds one.
+
+    Torch keeps no list of optimizers, and one that has yet to step has never been seen here.
+    """
+    traceless = copy.copy(error)
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), Optimizer) and (gradients := _gradients(candidate)):
+            _suspects[candidate] = (traceless, weakref.WeakValueDictionary({id(grad): grad for grad in gradients}))
+
+
+def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
+    groups = getattr(optimizer, "param_groups", ())  # one that is half built has none
+    return [parameter.grad for group in groups for parameter in group["params"] if parameter.grad is not None]

@@ -131,6 +131,7 @@ def resolve(noted: Place | None) -> Place:
 class _KnownName(NamedTuple):
     module: weakref.ref[Module]  # its callback removes the entry
     attributes: list[str]
+    shapes: list[torch.Size]  # a resized table needs a new description
     name: ModuleName
 
 
@@ -141,8 +142,12 @@ _known_names: dict[int, _KnownName] = {}
 def _name(module: Module, outermost: Module) -> ModuleName:
     key = id(module)
     known = _known_names.get(key)
-    if known and known.name.root == type(outermost).__name__ and _follow(outermost, known.attributes) is module:
-        return known.name
+    shapes = _torch_internals.parameter_shapes(module)
+    if known and known.shapes == shapes:
+        is_same = known.name.root == type(outermost).__name__ and _follow(outermost, known.attributes) is module
+        # Checkpointing runs a part of the model again in backward, without the modules around it.
+        if is_same or _torch_internals.in_backward():
+            return known.name
     path = next((path for path, candidate in outermost.named_modules() if candidate is module), None)
     if path is None:
         return ModuleName(None, _describe(module), type(outermost).__name__)
@@ -150,7 +155,7 @@ def _name(module: Module, outermost: Module) -> ModuleName:
     shown = ".".join(name for name in attributes if name not in _torch_internals.WRAPPER_ATTRIBUTES)
     name = ModuleName(shown, _describe(module), type(outermost).__name__)
     forget = _known_names.pop  # bound now: at shutdown the global may be gone
-    _known_names[key] = _KnownName(weakref.ref(module, lambda _: forget(key, None)), attributes, name)
+    _known_names[key] = _KnownName(weakref.ref(module, lambda _: forget(key, None)), attributes, shapes, name)
     return name
 
 

@@ -79,6 +79,9 @@ class Check(NamedTuple):
             return self
         return self._replace(on_fault=self.on_fault or settings.on_fault, finite=self.finite or settings.finite)
 
+    def raises_at_once(self) -> bool:
+        return (self.on_fault or settings.on_fault) == "raise"
+
     def placed(self) -> Check:
         return self if self.place else self._replace(place=current_place())
 
@@ -86,12 +89,12 @@ class Check(NamedTuple):
         value_name = "grad" if self.finite == "all" else None
         return Check(self.op, None, value_name, self.on_fault, self.finite, "backward", self.place)
 
-    def without_values(self) -> Check:
-        return Check(self.op, self.index_name, None, self.on_fault, self.finite, self.phase, self.place)
+    def named(self, index_name: str | None, value_name: str | None) -> Check:
+        return Check(self.op, index_name, value_name, self.on_fault, self.finite, self.phase, self.place)
 
     def silent(self) -> Check:
         """For more work on data that has been checked. Its backward is checked as usual."""
-        return Check(self.op, None, None, self.on_fault, self.finite, self.phase, self.place)
+        return self.named(None, None)
 
 
 class Checks:

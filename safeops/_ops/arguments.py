@@ -80,9 +80,9 @@ def as_scalar(op: str, name: str, value: object) -> complex:
     return value.item()  # type: ignore[attr-defined,no-any-return]
 
 
-def at_least_1d(tensor: Tensor) -> tuple[Tensor, int]:
-    """The tensor, and the dimensions added to it as Indexing counts them."""
-    return (tensor, 0) if tensor.dim() else (tensor.unsqueeze(0), 1)
+def size_from(index: Tensor) -> int:
+    """The size that the largest index needs. It waits for the device, as stock does."""
+    return torch.sym_max(index.max().item() + 1, 0) if index.numel() else 0
 
 
 def promote_under_autocast(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -45,6 +45,12 @@ def prepare_out(op: str, out: Tensor, shape: Sequence[int], like: Tensor, *unsha
     refuse_overlap(op, out, *unshared)
 
 
+def overwrite(op: str, destination: Tensor, result: Tensor, *unshared: Tensor) -> Tensor:
+    """The in-place form of an op that computed its result out of place."""
+    refuse_overlap(op, destination, *unshared)
+    return destination.copy_(result)
+
+
 def refuse_overlap(op: str, destination: Tensor, *inputs: Tensor) -> None:
     """Refuses the overlaps that stock does: those that the strides make certain."""
     if not are_plain(destination, *inputs) or destination.numel() == 0:

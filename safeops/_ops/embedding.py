@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
-from safeops._ops import arguments, kernels, linear
-from safeops._ops.indexing import Indexing
+from safeops._ops import arguments, kernels, linear, reductions
+from safeops._ops.indexing import ROWS, Indexing
 from safeops._ops.primitive import Grads
 from safeops._ops.sparse import sparse_gradient
 from safeops._ops.update import Update, apply_in_place
@@ -20,7 +21,6 @@ from safeops._torch_internals import are_plain
 
 _EMBEDDING = Checks("embedding", "input", "weight")
 _NAMES = ("weight", "input")
-_ROWS = Indexing(dim=0, batch_dims=0)
 
 
 def embedding(
@@ -37,6 +37,11 @@ def embedding(
 ) -> Tensor:
     """`torch.nn.functional.embedding`, checking each id and each row that it looks up."""
     check = _EMBEDDING.under(on_fault, finite)
+    if type(input) is not Tensor and getattr(input, "layout", None) == torch.jagged:
+        jagged: Any = input
+        options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+        values = embedding(jagged.values(), weight, *options, on_fault=on_fault, finite=finite)
+        return torch.nested.nested_tensor_from_jagged(values, jagged.offsets(), jagged.lengths())
     arguments.require_tensors("embedding", _NAMES, weight, input)
     try:
         rows, width = weight.shape
@@ -46,14 +51,16 @@ def embedding(
         raise arguments.index_dtype_error("embedding", "input", input)
     padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, rows)
     if max_norm is not None:
-        renorm_(weight, input, max_norm, norm_type, check)
-        check = check.silent()
+        # Shrinking turns an infinity into NaN, so if infinities are allowed the rows are checked afterwards.
+        is_late = check.finite == "nan"
+        renorm_(weight, input, max_norm, norm_type, check.named("input", None) if is_late else check)
+        check = check.named(None, "weight" if is_late else None)
     # Primitive.__call__, unrolled: a lookup is often so small that each Python call shows.
     if not are_plain(weight, input):
-        return _lookup.call_op(weight, input, padding_row, scale_grad_by_freq, sparse, _ROWS, check)
+        return _lookup.call_op(weight, input, padding_row, scale_grad_by_freq, sparse, ROWS, check)
     if weight.requires_grad and torch.is_grad_enabled():
-        return _lookup.apply_plain((padding_row, scale_grad_by_freq, sparse, _ROWS, check), weight, input)
-    return kernels.gather(weight, input, (*input.shape, width), _ROWS, check)
+        return _lookup.apply_plain((padding_row, scale_grad_by_freq, sparse, ROWS, check), weight, input)
+    return kernels.gather_into(kernels.new_output(weight, (*input.shape, width)), weight, input, ROWS, check)
 
 
 def wrap_padding_idx(padding_idx: int, rows: int) -> int:
@@ -65,13 +72,13 @@ def wrap_padding_idx(padding_idx: int, rows: int) -> int:
 def renorm_(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float, check: Check) -> None:
     """Shrinks the rows that are about to be looked up. It checks them first, before it writes any."""
     weight = weight.detach()
-    rows = linear.gather(weight, ids, False, _ROWS, check)
+    rows = linear.gather(weight, ids, False, ROWS, check)
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype)
     norms = torch.linalg.vector_norm(rows, norm_type, dim=-1, keepdim=True)
     shrunk = (rows * (max_norm / (norms + 1e-7))).to(weight.dtype)
     # A repeated id writes the same row again. The rest get an index that writes nothing.
     targets = torch.where(norms.squeeze(-1) > max_norm, ids, -1)
-    apply_in_place(weight, Update(targets, shrunk, "assign", 1, _ROWS, check.silent()))
+    apply_in_place(weight, Update(targets, shrunk, "assign", 1, ROWS, check.silent()))
 
 
 class Lookup(linear.Gather):
@@ -90,7 +97,9 @@ class Lookup(linear.Gather):
         indexing: Indexing,
         check: Check,
     ) -> Tensor:
-        return kernels.gather(weight, ids, (*ids.shape, weight.shape[-1]), indexing, check)
+        return kernels.gather_into(
+            kernels.new_output(weight, (*ids.shape, weight.shape[-1])), weight, ids, indexing, check
+        )
 
     def backward(
         self,
@@ -106,18 +115,23 @@ class Lookup(linear.Gather):
     ) -> Grads:
         if padding_row >= 0:
             indexing = indexing._replace(skipped=padding_row)
-        if sparse and by_frequency:
-            raise RuntimeError("embedding_backward: scale_grad_by_freq not supported with sparse gradients")
-        if sparse:
-            return sparse_gradient(grad, ids, shape, indexing, check), None
-        if not by_frequency:
-            return linear.accumulate(grad, ids, shape, True, indexing, check), None
-        ones = ids.new_ones((), dtype=torch.int64).expand(*ids.shape, 1)
-        counts = linear.accumulate(ones, ids, (*shape[:-1], 1), False, indexing, check.silent())
-        frequencies = linear.gather(counts, ids, False, indexing, check.silent()).clamp(min=1)
-        # Divided in float16, the terms of a frequent row would underflow.
-        scaled = grad.to(torch.promote_types(grad.dtype, torch.float32)) / frequencies
-        return linear.accumulate(scaled, ids, shape, True, indexing, check).to(grad.dtype), None
+        return table_gradient(grad, ids, shape, by_frequency, sparse, indexing, check), None
+
+
+def table_gradient(
+    grad: Tensor, ids: Tensor, shape: torch.Size, by_frequency: bool, sparse: bool, indexing: Indexing, check: Check
+) -> Tensor:
+    if sparse and by_frequency:
+        raise RuntimeError("embedding_backward: scale_grad_by_freq not supported with sparse gradients")
+    if sparse:
+        return sparse_gradient(grad, ids, shape, indexing, check)
+    if not by_frequency:
+        return linear.accumulate(grad, ids, shape, "ordered_sum", indexing, check)
+    counts = reductions.term_counts(ids, shape, indexing, check)
+    frequencies = linear.gather(counts, ids, False, indexing, check.silent())
+    # Divided in float16, the terms of a frequent row would underflow.
+    scaled = reductions.mean_of(reductions.at_least_float32(grad), frequencies)
+    return linear.accumulate(scaled, ids, shape, "ordered_sum", indexing, check).to(grad.dtype)
 
 
 _lookup = Lookup()

@@ -1,44 +1,52 @@
-"""Calls the raw ops on real tensors, and sends what they find where the options say."""
+"""The raw ops, with their outputs and their arguments in order. For real tensors only."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from safeops import _native
-from safeops._faults import ledger, place
-from safeops._faults.channel import Call, RawFault, channel
-from safeops._faults.fault import Site
 from safeops._faults.settings import Check
-from safeops._ops.indexing import Indexing, Launch
+from safeops._ops import explain
+from safeops._ops.indexing import ROWS, Indexing
+from safeops._ops.launch import launch
 
 _C = _native.library  # for its constants
-_ACTIONS: dict[str, int] = {"scan": _C.SCAN, "assign": _C.ASSIGN, "sum": _C.SUM, "product": _C.PRODUCT}
-_NON_FINITE = _C.REJECTS_NAN | _C.REJECTS_INFINITY
-_FINITE_FLAGS: dict[str | None, int] = {"auto": _NON_FINITE, "all": _NON_FINITE, "nan": _C.REJECTS_NAN, "off": 0}
-_REPORTS_INDICES: int = _C.REPORTS_INDICES
+_ACTIONS: dict[str, int] = {
+    "scan": _C.SCAN,
+    "assign": _C.ASSIGN,
+    "sum": _C.SUM,
+    "ordered_sum": _C.SUM | _C.ORDERED,  # in float32 or wider, and the same in every run
+    "product": _C.PRODUCT,
+    "max": _C.MAX,
+    "min": _C.MIN,
+}
+_BAG_MODES: dict[str, int] = {"sum": _C.SUM, "mean": _C.SUM | _C.MEAN, "max": _C.MAX}
 _HUGE_PAGE_THRESHOLD = 4 << 20  # two huge pages, so that at least one fits
 
 
 def new_output(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Allocated here and not in C++, so that running out of memory raises torch's own error."""
-    out = like.new_empty(*shape)  # unpacked, it parses faster
+    out = like.new_empty(*shape) if shape else like.new_empty(())  # unpacked, it parses faster
     if out.nbytes >= _HUGE_PAGE_THRESHOLD and out.is_cpu:
         _native.library.advise_huge_pages(out.data_ptr(), out.nbytes)
     return out
 
 
-def gather(table: Tensor, index: Tensor, shape: Sequence[int], indexing: Indexing, check: Check) -> Tensor:
-    out = new_output(table, shape)
-    _run(_native.gather_into, out, table, index, indexing, 0, check)
+def scalar_tensor(value: complex, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Converts as stock does, and so refuses a value that overflows the dtype."""
+    # With one element, fill would skip that refusal for some dtypes.
+    return torch.full((2,), value, dtype=dtype, device=device)[0]
+
+
+def gather_into(out: Tensor, table: Tensor, index: Tensor, indexing: Indexing, check: Check) -> Tensor:
+    flat = table if indexing.span == 1 else table.flatten(indexing.dim, indexing.dim + indexing.span - 1)
+    args = (out, flat, index, indexing.dim, indexing.batch_dims, indexing.skipped)
+    flags = _C.WRAPS if indexing.wraps else 0
+    launch(_native.gather_into, args, flags, check, lambda: _move(table, index, indexing, check, reads_table=True))
     return out
-
-
-def gather_into(out: Tensor, table: Tensor, index: Tensor, indexing: Indexing, check: Check) -> None:
-    _run(_native.gather_into, out, table, index, indexing, 0, check)
 
 
 def scatter_into(
@@ -50,81 +58,69 @@ def scatter_into(
     check: Check,
     *,
     alpha: complex = 1,
-    is_ordered: bool = False,
     is_users: bool = False,
-) -> None:
+) -> Tensor:
     """`is_users` says that the table outlives a raised fault, and so must be left as it was."""
-    flags = _ACTIONS[action]
-    if is_ordered or torch.are_deterministic_algorithms_enabled():
+    flags = _ACTIONS[action] | (_C.WRAPS if indexing.wraps else 0) | (_C.SCANS_FIRST if is_users else 0)
+    if torch.are_deterministic_algorithms_enabled():
         flags |= _C.ORDERED
-    if is_users:
-        flags |= _C.SCANS_FIRST
+    flat = table if indexing.span == 1 else table.flatten(indexing.dim, indexing.dim + indexing.span - 1)
     factor = None if alpha == 1 else scalar_tensor(alpha, table.dtype, "cpu")
-    _run(_native.scatter_into, table, source, index, indexing, flags, check, (factor, None))
-
-
-def scalar_tensor(value: complex, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """Converts as stock does, and so refuses a value that overflows the dtype."""
-    # With one element, fill would skip that refusal for some dtypes.
-    return torch.full((2,), value, dtype=dtype, device=device)[0]
-
-
-def _run(
-    op: Any,
-    target: Tensor,
-    source: Tensor,
-    index: Tensor,
-    indexing: Indexing,
-    flags: int,
-    check: Check,
-    extra: tuple[Tensor | None, ...] = (),
-) -> None:
-    checked = (_REPORTS_INDICES if check.index_name else 0) | (_FINITE_FLAGS[check.finite] if check.value_name else 0)
-    flags |= checked
-    call, route = None, 0
-    if channel.is_used:
-        channel.poll()
-    if checked and (check.on_fault != "raise" or ledger.collectors):
-        destination = ledger.destination_for(check.on_fault or "raise")
-        if destination != "raise":
-            call = _describe(op, target, source, index, indexing, check, destination)
-            route = channel.route(call)
-            flags &= ~_C.SCANS_FIRST
-
-    while status := op(
-        target, source, index, indexing.dim, indexing.batch_dims, indexing.skipped, flags, route, *extra
-    ):
-        if status > 0:
-            extra = (extra[0], target.new_empty(status, dtype=torch.uint8))
-            continue
-        raw = RawFault._make(_native.library.last_fault()) if status == _C.FAULTED else None
-        call = call or _describe(op, target, source, index, indexing, check, "raise")
-        if raw is None:  # a capture cannot wait
-            call = call._replace(destination="warn" if check.on_fault == "warn" else "defer")
-            route = channel.captured_route(call)
-            flags = flags & ~_C.SCANS_FIRST | _C.CAPTURED
-            continue
-        fault = call.fault(raw)
-        if call.destination == "raise":
-            raise ledger.error_to_raise(fault)
-        ledger.file([(fault, call.destination)])
-        return
-    if call and call.destination == "defer":
-        channel.guards_weights = True  # after the launch, so that a wait on another thread cannot clear it early
-
-
-def _describe(
-    op: Any,
-    target: Tensor,
-    source: Tensor,
-    index: Tensor,
-    indexing: Indexing,
-    check: Check,
-    destination: ledger.Destination,
-) -> Call:
-    reads_table = op is _native.gather_into
-    table = source if reads_table else target
-    launch = Launch(
-        indexing, reads_table, check.index_name, check.value_name, table.dtype, table.shape, index.shape, index.stride()
+    args = (flat, source, index, factor, indexing.dim, indexing.batch_dims, indexing.skipped)
+    launch(
+        _native.scatter_into,
+        args,
+        flags,
+        check,
+        lambda: _move(table, index, indexing, check, reads_table=False),
+        (None,),
     )
-    return Call(Site.of(check, place.resolve(check.place), table.device), destination, launch)
+    return table
+
+
+def bag_into(
+    out: Tensor,
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scales: Tensor | None,
+    mode: str,
+    skipped: int,
+    check: Check,
+) -> Tensor:
+    def explainer() -> explain.Bag:
+        return explain.Bag(_move(table, ids, ROWS, check, reads_table=True), offsets.numel(), out.shape)
+
+    launch(_native.bag_into, (out, table, ids, offsets, scales, skipped), _BAG_MODES[mode], check, explainer)
+    return out
+
+
+def scan_values(values: Tensor, check: Check) -> None:
+    launch(
+        _native.scan_values,
+        (values,),
+        0,
+        check,
+        lambda: explain.ValueScan(check.value_name, values.dtype, values.shape),
+    )
+
+
+def scan_indices(
+    index: Tensor, copy: Tensor | None, low: int, size: int, ignores: bool, indexing: Indexing, check: Check
+) -> None:
+    """`copy` gets each index, wrapped, or `indexing.skipped` for a bad one. With `ignores`, that is no offender."""
+
+    def explainer() -> explain.IndexScan:
+        valid = range(-size if indexing.wraps else low, low + size)
+        return explain.IndexScan(_layout(index, check), valid, None if copy is None else indexing.dim)
+
+    flags = (_C.WRAPS if indexing.wraps else 0) | (_C.EXCUSES_SKIPPED if ignores else 0)
+    launch(_native.scan_indices, (index, copy, low, size, indexing.skipped), flags, check, explainer)
+
+
+def _layout(index: Tensor, check: Check) -> explain.IndexLayout:
+    return explain.IndexLayout(check.index_name, index.shape, index.stride())
+
+
+def _move(table: Tensor, index: Tensor, indexing: Indexing, check: Check, reads_table: bool) -> explain.Move:
+    return explain.Move(indexing, reads_table, _layout(index, check), check.value_name, table.dtype, table.shape)

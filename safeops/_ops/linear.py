@@ -23,7 +23,8 @@ class Gather(Primitive):
     schema = "Tensor table, Tensor index, bool sparse_grad"
 
     def compute(self, table: Tensor, index: Tensor, sparse_grad: bool, indexing: Indexing, check: Check) -> Tensor:
-        return kernels.gather(table, index, indexing.dense_shape(table.shape, index.shape), indexing, check)
+        out = kernels.new_output(table, indexing.dense_shape(table.shape, index.shape))
+        return kernels.gather_into(out, table, index, indexing, check)
 
     def fake(self, table: Tensor, index: Tensor, *rest: Any) -> Tensor:
         return table.new_empty(rest[-2].dense_shape(table.shape, index.shape))
@@ -40,14 +41,14 @@ class Gather(Primitive):
     ) -> Grads:
         if sparse_grad:
             return sparse_gradient(grad, index, shape, indexing, check), None
-        return accumulate(grad, index, shape, False, indexing, check), None
+        return accumulate(grad, index, shape, "sum", indexing, check), None
 
     def jvp(self, tangents: Sequence[Tensor], shape: torch.Size, index: Tensor, *rest: object) -> Tensor:
         return self(tangents[0], index, *rest)
 
     def vmap(
         self, size: int, dims: Sequence[int | None], table: Tensor, index: Tensor, *rest: Any
-    ) -> tuple[Tensor, int]:
+    ) -> tuple[Tensor, int | None]:
         indexing = rest[-2]
         if dims[0] is None and indexing.batch_dims == 0:
             # More indices into one table. Expanding the table would expand its gradient too.
@@ -56,19 +57,18 @@ class Gather(Primitive):
 
 
 class Accumulate(Primitive):
-    """Sums `source` into zeros: the transpose of Gather."""
+    """Scatters `source` into zeros. With a sum, it is the transpose of Gather."""
 
     name = "accumulate"
-    schema = "Tensor source, Tensor index, SymInt[] shape, bool is_ordered"
+    schema = "Tensor source, Tensor index, SymInt[] shape, str action"
 
     def compute(
-        self, source: Tensor, index: Tensor, shape: Sequence[int], is_ordered: bool, indexing: Indexing, check: Check
+        self, source: Tensor, index: Tensor, shape: Sequence[int], action: str, indexing: Indexing, check: Check
     ) -> Tensor:
         out = kernels.new_output(source, shape).zero_()
-        if is_ordered and source.dim() > 1 and source.stride(-1) > 1:
+        if action == "ordered_sum" and source.dim() > 1 and source.stride(-1) > 1:
             source = source.contiguous()  # rows are read in sorted order, which no cache survives if they are strided
-        kernels.scatter_into(out, source, index, "sum", indexing, check, is_ordered=is_ordered)
-        return out
+        return kernels.scatter_into(out, source, index, action, indexing, check)
 
     def fake(self, source: Tensor, index: Tensor, shape: Sequence[int], *_: object) -> Tensor:
         return source.new_empty(shape)
@@ -80,7 +80,7 @@ class Accumulate(Primitive):
         source_shape: torch.Size,
         index: Tensor,
         shape: Sequence[int],
-        is_ordered: bool,
+        action: str,
         indexing: Indexing,
         check: Check,
     ) -> Grads:
@@ -96,16 +96,16 @@ class Accumulate(Primitive):
         source: Tensor,
         index: Tensor,
         shape: Sequence[int],
-        is_ordered: bool,
+        action: str,
         indexing: Indexing,
         check: Check,
     ) -> tuple[Tensor, int]:
         source, index = batch_first(source, dims[0], size), batch_first(index, dims[1], size)
-        return self(source, index, (size, *shape), is_ordered, indexing.batched(), check), 0
+        return self(source, index, (size, *shape), action, indexing.batched(), check), 0
 
 
 class Scatter(Primitive):
-    """A copy of `base`, with `alpha * source` assigned, summed or multiplied into it."""
+    """A copy of `base`, with `alpha * source` assigned or summed into it."""
 
     name = "scatter"
     schema = "Tensor base, Tensor index, Tensor source, str action, Scalar alpha"
@@ -114,8 +114,7 @@ class Scatter(Primitive):
         self, base: Tensor, index: Tensor, source: Tensor, action: str, alpha: complex, indexing: Indexing, check: Check
     ) -> Tensor:
         out = kernels.new_output(base, base.shape).copy_(base)
-        kernels.scatter_into(out, source, index, action, indexing, check, alpha=alpha)
-        return out
+        return kernels.scatter_into(out, source, index, action, indexing, check, alpha=alpha)
 
     def fake(self, base: Tensor, *_: object) -> Tensor:
         return base.new_empty(base.shape)
@@ -131,7 +130,6 @@ class Scatter(Primitive):
         indexing: Indexing,
         check: Check,
     ) -> Grads:
-        _require_linear(action)
         grad_base = grad_source = None
         if needed[2]:
             grad_source = gather(grad, index, False, indexing, check)
@@ -144,21 +142,8 @@ class Scatter(Primitive):
             grad_base = grad
         return grad_base, None, grad_source
 
-    def jvp(
-        self,
-        tangents: Sequence[Tensor],
-        shape: torch.Size,
-        index: Tensor,
-        action: str,
-        *rest: object,
-    ) -> Tensor:
-        _require_linear(action)
-        return self(tangents[0], index, tangents[2], action, *rest)
-
-
-def _require_linear(action: str) -> None:
-    if action == "product":
-        raise NotImplementedError('scatter(reduce="multiply") has no derivative, as in stock')
+    def jvp(self, tangents: Sequence[Tensor], shape: torch.Size, index: Tensor, *rest: object) -> Tensor:
+        return self(tangents[0], index, tangents[2], *rest)
 
 
 gather, accumulate, scatter = Gather(), Accumulate(), Scatter()

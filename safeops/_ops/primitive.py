@@ -63,7 +63,7 @@ class Primitive:
     def jvp(self, tangents: Sequence[Tensor], shape: torch.Size, *args: Any) -> Tensor:
         raise NotImplementedError
 
-    def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
+    def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int | None]:
         """The batched result and its batch dimension. By default every tensor gets one in front."""
         tensors = [batch_first(tensor, dim, size) for tensor, dim in zip(args, dims, strict=False)]
         *extras, indexing, check = args[self.tensor_count :]
@@ -166,7 +166,7 @@ def _register(primitive: Primitive) -> Any:
         shape, (*extras, check) = ctx.state
         return primitive.jvp(tangents[:tensor_count], shape, *ctx.saved_tensors, *extras, check.silent())
 
-    def vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
+    def vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int | None]:
         return primitive.vmap(info.batch_size, dims[:tensor_count], *_decode(args))
 
     function = _function(name, forward=forward, setup_context=setup_context, backward=backward, jvp=jvp, vmap=vmap)

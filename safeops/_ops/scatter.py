@@ -1,4 +1,4 @@
-"""scatter, scatter_add and index_add, each out of place, in place and with `out=`."""
+"""scatter, scatter_add and scatter_reduce, each out of place, in place and with `out=`; and one_hot."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
-from safeops._ops import arguments, kernels
-from safeops._ops.indexing import BY_ELEMENT, Indexing
+from safeops._ops import arguments, destination, kernels, linear, reductions
+from safeops._ops.indexing import ADDED, BY_ELEMENT, Indexing, at_least_1d
 from safeops._ops.update import Update, apply, apply_in_place
 
 _SCATTER = Checks("scatter", "index", "src")
 _SCATTER_ADD = Checks("scatter_add", "index", "src")
-_INDEX_ADD = Checks("index_add", "index", "source")
+_SCATTER_REDUCE = Checks("scatter_reduce", "index", "src")
+_ONE_HOT = Checks("one_hot", "input", None)
+_REDUCTIONS = {"sum": "sum", "mean": "sum", "prod": "product", "amax": "max", "max": "max", "amin": "min", "min": "min"}
 _LEGACY_REDUCTIONS = {None: "assign", "add": "sum", "multiply": "product"}
 
 
@@ -80,33 +82,89 @@ def scatter_add_(
     return apply_in_place(input, _by_element(input, dim, index, src, "sum", check))
 
 
-def index_add(
+def scatter_reduce(
     input: Tensor,
     dim: int,
     index: Tensor,
-    source: Tensor,
+    src: Tensor,
+    reduce: str,
     *,
-    alpha: Tensor | complex = 1,
+    include_self: bool = True,
     out: Tensor | None = None,
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.index_add`, checking each index, each addend and each sum."""
-    return apply(input, _by_slice(input, dim, index, source, alpha, _INDEX_ADD.under(on_fault, finite)), out)
+    """`torch.scatter_reduce`, checking each index, each term and each result."""
+    update = _reduction(input, dim, index, src, reduce, _SCATTER_REDUCE.under(on_fault, finite))
+    if include_self and reduce != "mean":
+        return apply(input, update, out)
+    if out is None:
+        return _reduced_with_counts(input, update, reduce == "mean", include_self)
+    destination.prepare_out(update.check.op, out, input.shape, input, index, src)
+    return out.copy_(_reduced_with_counts(input, update, reduce == "mean", include_self))
 
 
-def index_add_(
+def scatter_reduce_(
     input: Tensor,
     dim: int,
     index: Tensor,
-    source: Tensor,
+    src: Tensor,
+    reduce: str,
     *,
-    alpha: Tensor | complex = 1,
+    include_self: bool = True,
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`input.index_add_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
-    return apply_in_place(input, _by_slice(input, dim, index, source, alpha, _INDEX_ADD.under(on_fault, finite)))
+    """`input.scatter_reduce_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
+    update = _reduction(input, dim, index, src, reduce, _SCATTER_REDUCE.under(on_fault, finite))
+    if include_self and reduce != "mean":
+        return apply_in_place(input, update)
+    result = _reduced_with_counts(
+        input if update.action == "sum" else input.clone(), update, reduce == "mean", include_self
+    )
+    return destination.overwrite(update.check.op, input, result, index, src)
+
+
+def one_hot(
+    tensor: Tensor, num_classes: int = -1, *, on_fault: OnFault | None = None, finite: Finite | None = None
+) -> Tensor:
+    """`torch.nn.functional.one_hot`, checking each class. Past a fault, a bad one gives a row of zeros."""
+    check = _ONE_HOT.under(on_fault, finite)
+    arguments.require_tensors("one_hot", ("tensor",), tensor)
+    if tensor.dtype != torch.int64:
+        raise RuntimeError(f"one_hot is only applicable to index tensor of type LongTensor, but got {tensor.dtype}")
+    if num_classes <= 0 and not tensor.numel():
+        raise RuntimeError("one_hot(): Can not infer total number of classes from empty tensor")
+    if num_classes < -1:
+        raise RuntimeError(f"one_hot(): num_classes must be positive, or -1 to infer it, but is {num_classes}")
+    shape = (*tensor.shape, arguments.size_from(tensor) if num_classes == -1 else num_classes)
+    index, indexing = tensor.unsqueeze(-1), Indexing(tensor.dim(), index_axes=ADDED)
+    return linear.accumulate(index.new_ones(()).expand(index.shape), index, shape, "assign", indexing, check)
+
+
+def _reduction(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, check: Check) -> Update:
+    arguments.require_tensors(check.op, ("input", "index", "src"), input, index, src)
+    if reduce not in _REDUCTIONS:
+        raise RuntimeError(
+            f"scatter_reduce(): reduce argument must be either sum, prod, mean, amax or amin, got {reduce}"
+        )
+    action = _REDUCTIONS[reduce]
+    if (input.is_complex() and action in ("max", "min")) or (input.dtype == torch.bool and reduce == "mean"):
+        raise NotImplementedError(f"scatter_reduce(): {reduce} is not implemented for {input.dtype}")
+    return _by_element(input, dim, index, src, action, check)
+
+
+def _reduced_with_counts(input: Tensor, update: Update, is_mean: bool, include_self: bool) -> Tensor:
+    index, source, action, _, indexing, check = update.fitted()
+    table = at_least_1d(input)[0]
+    if action != "sum":
+        result = reductions.combine(table, index, source, action, include_self, indexing, check)
+    else:
+        counts = reductions.term_counts(index, table.shape, indexing, check)
+        result = apply(table if include_self else table.masked_fill(counts > 0, 0), update, None)
+        if is_mean:
+            result = reductions.mean_of(result, counts + 1 if include_self else counts)
+    return result if input.dim() else result.view(()).clone()
 
 
 def _scatter(
@@ -122,7 +180,9 @@ def _scatter(
     arguments.require_tensors("scatter", ("input", "index"), input, index)
     scalar = arguments.as_scalar("scatter", "value", value if src is None else src)
     filled = kernels.scalar_tensor(scalar, input.dtype, input.device).expand(index.shape)
-    return _by_element(input, dim, index, filled, _LEGACY_REDUCTIONS[reduce], check.without_values())
+    if reduce is None or not abs(scalar) < float("inf"):  # the scalar itself is no fault, but an overflow is
+        check = check.named("index", None)
+    return _by_element(input, dim, index, filled, _LEGACY_REDUCTIONS[reduce], check)
 
 
 def _by_element(input: Tensor, dim: int, index: Tensor, src: Tensor, action: str, check: Check) -> Update:
@@ -140,36 +200,7 @@ def _by_element(input: Tensor, dim: int, index: Tensor, src: Tensor, action: str
             raise error
         index = index.new_empty([0] * (input.dim() or 1), dtype=torch.int64)
         src = src.reshape(-1)[:0].view(index.shape)
-    index, added_to_index = arguments.at_least_1d(index)
-    src, added_to_src = arguments.at_least_1d(src)
-    indexing = Indexing(dim, BY_ELEMENT, -1, added_to_index, 0 if input.dim() else 1, added_to_src)
+    index, index_axes = at_least_1d(index)
+    src, src_axes = at_least_1d(src)
+    indexing = Indexing(dim, BY_ELEMENT, -1, index_axes, "" if input.dim() else ADDED, src_axes)
     return Update(index, src, action, 1, indexing, check)
-
-
-def _by_slice(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: object, check: Check) -> Update:
-    op = check.op
-    arguments.require_tensors(op, ("input", "index", "source"), input, index, source)
-    dim = arguments.wrap_dim(op, dim, input.dim())
-    arguments.require_vector_index(op, index)
-    if source.dtype != input.dtype:
-        raise RuntimeError(f"{op}(): self ({input.dtype}) and source ({source.dtype}) must have the same scalar type")
-    shape, source_shape = input.shape, source.shape
-    if not source_shape and index.numel() != 1:
-        raise IndexError(f"{op}(): a source with no dimensions takes one index, but got {index.numel()}")
-    if len(shape) != len(source_shape) or (shape[:dim], shape[dim + 1 :]) != (
-        source_shape[:dim],
-        source_shape[dim + 1 :],
-    ):
-        raise RuntimeError(
-            f"{op}(): source tensor shape must match self tensor shape, excluding the specified dimension. "
-            f"Got self.shape = {list(shape)} source.shape = {list(source_shape)}"
-        )
-    if source_shape and source_shape[dim] != index.numel():
-        raise RuntimeError(
-            f"{op}(): Number of indices ({index.numel()}) should be equal to source.size(dim): ({source_shape[dim]}), "
-            f"for dim: {dim}"
-        )
-    index, added_to_index = arguments.at_least_1d(index)
-    source, added = arguments.at_least_1d(source)
-    indexing = Indexing(dim, 0, -1, added_to_index, added, added)
-    return Update(index, source, "sum", arguments.as_scalar(op, "alpha", alpha), indexing, check)

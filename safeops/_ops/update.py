@@ -10,13 +10,15 @@ from torch import Tensor
 from safeops import _torch_internals
 from safeops._faults.errors import NonFiniteError
 from safeops._faults.settings import Check
-from safeops._ops import destination, kernels, linear
+from safeops._ops import destination, kernels, linear, reductions
 from safeops._ops.indexing import BY_ELEMENT, Indexing
 from safeops._ops.primitive import need_grad, plain_function
 
+_NONLINEAR = ("product", "max", "min")
+
 
 class Update(NamedTuple):
-    """The arguments of linear.scatter after its first."""
+    """The arguments of linear.scatter after its first. `action` may also be one of reductions.combine's."""
 
     index: Tensor  # type: ignore[assignment]
     source: Tensor
@@ -34,8 +36,7 @@ class Update(NamedTuple):
 
 def apply(input: Tensor, update: Update, out: Tensor | None) -> Tensor:
     if out is None:
-        update = update.fitted()
-        return linear.scatter(input, *update) if input.dim() else linear.scatter(input.unsqueeze(0), *update).view(())
+        return _functional(input, update) if input.dim() else _functional(input.unsqueeze(0), update).view(()).clone()
     destination.prepare_out(update.check.op, out, input.shape, input, update.index, update.source)
     if out is input:
         return apply_in_place(out, update)
@@ -44,16 +45,25 @@ def apply(input: Tensor, update: Update, out: Tensor | None) -> Tensor:
     return _mutate(out.copy_(input), *update.fitted(), is_users=False)
 
 
+def _functional(table: Tensor, update: Update) -> Tensor:
+    index, source, action, alpha, indexing, check = update.fitted()
+    if action in _NONLINEAR:
+        return reductions.combine(table, index, source, action, True, indexing, check)
+    return linear.scatter(table, index, source, action, alpha, indexing, check)
+
+
 def apply_in_place(input: Tensor, update: Update) -> Tensor:
     index, source = update.index, update.source
     destination.refuse_overlap(update.check.op, input, index, source)
-    if input.dim() and destination.is_writable_by_kernel(input, index, source):
+    is_linear, can_flatten = update.action not in _NONLINEAR, update.indexing.span == 1 or input.is_contiguous()
+    if input.dim() and can_flatten and destination.is_writable_by_kernel(input, index, source):
         if not need_grad((input, source)):
             return _mutate(input, *update.fitted())
         # Autograd may refuse to rewrite a leaf or a view, and would say so only after the write.
-        if not (input.requires_grad and input.is_leaf) and not _torch_internals.is_view(input):
+        if is_linear and not (input.requires_grad and input.is_leaf) and not _torch_internals.is_view(input):
             return _mutate_with_grad(update[2:], input, index, update.fitted().source)
-    return input.copy_(apply(input, update, None))
+    # A nonlinear reduction saves its input for backward, so that must not be what is overwritten.
+    return input.copy_(apply(input if is_linear else input.clone(), update, None))
 
 
 def _mutate(

@@ -12,6 +12,7 @@ from safeops import _native
 from safeops._torch_internals import direct_caller
 from tests.simulator import MODULE
 
+RAW_OPS = ("gather_into", "scatter_into", "bag_into", "scan_values", "scan_indices")
 WAITS_AND_COPIES = ("cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaMemcpyAsync", "cudaMemsetAsync")
 
 
@@ -35,13 +36,8 @@ class Simulator:
     def installed(self, device=1):
         self.device = device
         self._c.sim_place_tensors_on(device)
-        ops = torch.ops.safeops_simulated
-        with mock.patch.multiple(
-            _native,
-            library=self.module,
-            gather_into=direct_caller(ops.gather_into),
-            scatter_into=direct_caller(ops.scatter_into),
-        ):
+        ops = {name: direct_caller(getattr(torch.ops.safeops_simulated, name)) for name in RAW_OPS}
+        with mock.patch.multiple(_native, library=self.module, **ops):
             yield self
 
     def counts(self, *functions):

@@ -1,0 +1,154 @@
+"""Maps a kernel's flat report back to the caller's arguments, once the tensors may be gone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from safeops import _native
+from safeops._faults.channel import RawFault
+from safeops._faults.errors import InvalidValueError, NonFiniteError, OutOfBoundsError
+from safeops._faults.fault import Finding, subscript
+from safeops._ops.indexing import ADDED, BROADCAST, BY_ELEMENT, OWN, Indexing
+
+Shape = tuple[int, ...]
+
+
+class IndexLayout(NamedTuple):
+    name: str | None
+    shape: Shape
+    strides: Shape
+
+    def finding(self, raw: RawFault, position: Shape, walked: int, axes: str, valid: range, dim: int | None) -> Finding:
+        """`walked` is the number of positions that the kernel visited, each index among them equally often."""
+        shape = _as_passed(self.shape, axes, broadcast=1)
+        total = math.prod(shape)
+        count = raw.count * total // walked
+        summary = f"{count:,} of {total:,} indices {'is' if count == 1 else 'are'} out of range"
+        strides = _as_passed(self.strides, axes)
+        stored = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
+        if stored != total:
+            summary += f" ({count * stored // total:,} of {stored:,} before the index was expanded)"
+        if count > 1:
+            is_uniform = raw.lowest == raw.highest
+            summary += f", all of them {raw.index}" if is_uniform else f", from {raw.lowest} to {raw.highest}"
+        notes = [summary]
+        if self.name == "index" and dim is not None:  # in stock's words, which people search for
+            notes.append(f"index {raw.index} is out of bounds for dimension {dim} with size {valid.stop}")
+        return Finding(
+            OutOfBoundsError, self.name or "index", _as_passed(position, axes), raw.index, count, total,
+            f"outside [{valid.start}, {valid.stop})", tuple(notes), valid, dim, raw.lowest, raw.highest,
+        )  # fmt: skip
+
+
+class Move(NamedTuple):
+    """A gather or a scatter."""
+
+    indexing: Indexing
+    reads_table: bool
+    index: IndexLayout  # type: ignore[assignment]
+    value_name: str | None
+    dtype: torch.dtype
+    table_shape: Shape
+
+    def explain(self, raw: RawFault) -> Finding:
+        indexing = self.indexing
+        if raw.offence not in (_native.library.BAD_INDEX, _native.library.BAD_VALUE):
+            return _overflow(raw, self.dtype, self.table_shape, indexing.table_axes)
+
+        # The kernel counts an empty dimension as 1, so that it still sees every index.
+        space = [max(size, 1) for size in indexing.dense_shape(self.table_shape, self.index.shape)]
+        position, walked = _unravel(raw.position, space), math.prod(space)
+        dim, by_element = indexing.dim, indexing.batch_dims == BY_ELEMENT
+        end = dim + (1 if by_element else len(self.index.shape) - indexing.batch_dims)
+        in_index = position if by_element else position[: indexing.batch_dims] + position[dim:end]
+        indexed_shape = self.table_shape[dim : dim + indexing.span]
+        size = math.prod(indexed_shape)
+        if raw.offence == _native.library.BAD_INDEX:
+            valid = range(-size if indexing.wraps else 0, size)
+            return self.index.finding(raw, in_index, walked, indexing.index_axes, valid, dim)
+
+        notes = []
+        if self.index.name:
+            source = subscript(self.index.name, _as_passed(in_index, indexing.index_axes))
+            notes.append(f"it {'was selected' if self.reads_table else 'is sent on'} by {source}, which is {raw.index}")
+        if self.reads_table:
+            position = (*position[:dim], *_unravel(raw.index % size, indexed_shape), *position[end:])
+        position = _as_passed(position, indexing.table_axes if self.reads_table else indexing.dense_axes)
+        return _non_finite(raw, self.dtype, self.value_name, position, walked, *notes)
+
+
+class Bag(NamedTuple):
+    lookup: Move
+    offset_count: int
+    out_shape: Shape
+
+    def explain(self, raw: RawFault) -> Finding:
+        offences, dtype, ids_shape = _native.library, self.lookup.dtype, self.lookup.index.shape
+        if raw.offence in (offences.BAD_INDEX, offences.BAD_VALUE):
+            return self.lookup.explain(raw)
+        ids = math.prod(ids_shape)
+        if raw.offence == offences.BAD_SCALE:
+            return _non_finite(raw, dtype, "per_sample_weights", _unravel(raw.position, ids_shape), ids)
+        if raw.offence != offences.BAD_OFFSET:
+            return _overflow(raw, dtype, self.out_shape, "")
+        if raw.position == 0:
+            complaint = "but the first bag must start at 0"
+        else:
+            complaint = f"past the {ids:,} ids" if raw.index > ids else f"less than offsets[{raw.position - 1}]"
+        note = f"{raw.count:,} of {self.offset_count:,} offsets {'is' if raw.count == 1 else 'are'} invalid"
+        return Finding(
+            InvalidValueError, "offsets", (raw.position,), raw.index, raw.count, self.offset_count, complaint, (note,)
+        )
+
+
+class IndexScan(NamedTuple):
+    index: IndexLayout  # type: ignore[assignment]
+    valid: range
+    dim: int | None
+
+    def explain(self, raw: RawFault) -> Finding:
+        shape = self.index.shape
+        return self.index.finding(raw, _unravel(raw.position, shape), math.prod(shape), "", self.valid, self.dim)
+
+
+class ValueScan(NamedTuple):
+    name: str | None
+    dtype: torch.dtype
+    shape: Shape
+
+    def explain(self, raw: RawFault) -> Finding:
+        return _non_finite(raw, self.dtype, self.name, _unravel(raw.position, self.shape), math.prod(self.shape))
+
+
+def _non_finite(
+    raw: RawFault, dtype: torch.dtype, name: str | None, position: Shape, total: int, *notes: str
+) -> Finding:
+    summary = f"{raw.count:,} of {total:,} values read {'is' if raw.count == 1 else 'are'} not finite"
+    return Finding(NonFiniteError, name or "", position, _value(raw, dtype), raw.count, total, "", (summary, *notes))
+
+
+def _overflow(raw: RawFault, dtype: torch.dtype, shape: Shape, axes: str) -> Finding:
+    total, position = math.prod(shape), _as_passed(_unravel(raw.position, shape), axes)
+    note = f"{raw.count:,} of {total:,} results became non-finite as the terms were combined, in {dtype}"
+    return Finding(NonFiniteError, "output", position, _value(raw, dtype), raw.count, total, "", (note,))
+
+
+def _value(raw: RawFault, dtype: torch.dtype) -> float | complex:
+    return torch.frombuffer(bytearray(raw.value), dtype=dtype, count=1).item()
+
+
+def _as_passed(values: Shape, axes: str, broadcast: int = 0) -> Shape:
+    labelled = zip(values, axes.rjust(len(values), OWN), strict=True)
+    return tuple(broadcast if axis == BROADCAST else value for value, axis in labelled if axis != ADDED)
+
+
+def _unravel(flat: int, shape: Sequence[int]) -> Shape:
+    position = []
+    for size in reversed(shape):
+        flat, coordinate = divmod(flat, size)
+        position.append(coordinate)
+    return tuple(reversed(position))

@@ -1,0 +1,80 @@
+"""nll_loss and cross_entropy: stock's kernels, behind a scan of the labels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._ops import arguments, scan
+from safeops._ops.indexing import Indexing
+
+_NLL_LOSS = Checks("nll_loss", "target", None)
+_CROSS_ENTROPY = Checks("cross_entropy", "target", None)
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    *,
+    on_fault: OnFault | None = None,
+    finite: Finite | None = None,
+) -> Tensor:
+    """`torch.nn.functional.nll_loss`, checking each label and the loss. Past a fault, a bad label is ignored."""
+
+    def loss(labels: Tensor) -> Tensor:
+        return F.nll_loss(input, labels, weight, size_average, ignore_index, reduce, reduction)
+
+    return _checked(loss, input, target, ignore_index, _NLL_LOSS.under(on_fault, finite))
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    on_fault: OnFault | None = None,
+    finite: Finite | None = None,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy`, checking each label and the loss. Past a fault, a bad label is ignored."""
+
+    def loss(labels: Tensor) -> Tensor:
+        return F.cross_entropy(input, labels, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+
+    return _checked(loss, input, target, ignore_index, _CROSS_ENTROPY.under(on_fault, finite))
+
+
+def _checked(
+    compute: Callable[[Tensor], Tensor], input: Tensor, target: Tensor, ignore_index: int, check: Check
+) -> Tensor:
+    arguments.require_tensors(check.op, ("input", "target"), input, target)
+    class_dim = 0 if input.dim() == 1 else 1
+    # Stock takes anything else as probabilities, or refuses it before it reads a label.
+    has_labels = target.dtype in (torch.int64, torch.uint8) and 0 < input.dim() >= target.dim()
+    has_labels = has_labels and (input.dim() > target.dim() or (check.op == "nll_loss" and input.dim() == 1))
+    if has_labels:
+        indexing = Indexing(class_dim, skipped=operator.index(ignore_index))
+        target = scan.sanitized(target.long(), input.shape[class_dim], indexing, check, ignores=True)
+    loss = compute(target)
+
+    # The logits are not read again: -inf there is often a mask, and what matters shows in the loss.
+    if check.finite != "off" and target.numel():
+        shown = loss.detach()
+        if has_labels and loss.dim() == 0:
+            shown = torch.where((target != ignore_index).any(), shown, 0)  # the mean of no labels is NaN
+        scan.scan_values(shown, check.named(None, "output"))
+    return scan.with_checked_gradient(loss, check)
