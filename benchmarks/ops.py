@@ -16,46 +16,55 @@ import torch
 import torch.nn.functional as F
 from timing import median_seconds
 from torch import Tensor
-from workloads import STOCK, Workload, workloads
+from workloads import GROUPS, STOCK, Workload
 
 import safeops
 
 Row = dict[str, Any]
 
 
-def verify(workload: Workload, grad: Tensor) -> None:
+def verify(workload: Workload, grad: Tensor | None) -> None:
     """Ours must be about as close to the float64 result as stock is, forward and backward."""
 
-    def results(ops: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        values = workload.values.detach().to(dtype).requires_grad_()
+    def results(ops: Any, dtype: torch.dtype) -> list[Tensor]:
+        values = workload.values.detach().to(dtype).requires_grad_(grad is not None)
         output = workload.run(ops, values)
-        return output.detach(), torch.autograd.grad(output, values, grad.to(dtype))[0]
+        return [output.detach(), *([] if grad is None else torch.autograd.grad(output, values, grad.to(dtype)))]
 
     dtype = workload.values.dtype
-    runs = (results(safeops, dtype), results(STOCK, dtype), results(STOCK, torch.float64))
-    for ours, stock, exact in zip(*runs, strict=True):
-        allowed = 4 * (stock - exact).abs().max() + torch.finfo(dtype).eps * exact.abs().max()
+    widest, eps = (torch.float64, torch.finfo(dtype).eps) if dtype.is_floating_point else (dtype, 0)
+    for ours, stock, exact in zip(results(safeops, dtype), results(STOCK, dtype), results(STOCK, widest), strict=True):
+        allowed = 4 * (stock - exact).abs().max() + eps * exact.abs().max()
         if ours.shape != stock.shape or not (ours - exact).abs().max() <= allowed:
             raise SystemExit(f"{workload.op}, {workload.name}: wrong result")
 
 
 def time_workload(workload: Workload, rounds: int) -> Iterator[Row]:
-    values = workload.values
-    grad = torch.randn_like(workload.run(STOCK, values))
+    values, contenders = workload.values, {"stock": STOCK, "safeops": safeops}
+    output = workload.run(STOCK, values)
+    grad = torch.randn_like(output) if output.is_floating_point() and output is not values else None
     verify(workload, grad)
-    leaf = values.detach().requires_grad_()
-    contenders = {"stock": STOCK, "safeops": safeops}
-    phases = {
-        "forward": {name: partial(workload.run, ops, values) for name, ops in contenders.items()},
-        "backward": {
+    phases = {"forward": {name: partial(workload.run, ops, values) for name, ops in contenders.items()}}
+    if grad is not None:
+        leaf = values.detach().requires_grad_()
+        phases["backward"] = {
             name: partial(torch.autograd.grad, workload.run(ops, leaf), leaf, grad, retain_graph=True)
             for name, ops in contenders.items()
-        },
-    }
+        }
     for phase, functions in phases.items():
         seconds = median_seconds(functions, values.device, rounds)
         speedup = seconds["stock"] / seconds["safeops"]
         yield {"op": workload.op, "case": workload.name, "phase": phase, "seconds": seconds, "speedup": speedup}
+
+
+def time_group(cases: Iterator[Workload], ops: list[str] | None, device: torch.device, rounds: int) -> Iterator[Row]:
+    print(f"{'op':<16}{'case':<38}{'phase':<10}{'stock ms':>10}{'ours ms':>10}{'speed':>8}")
+    while workload := next_on(device, cases):
+        for row in time_workload(workload, rounds) if not ops or workload.op in ops else ():
+            stock, ours = (1e3 * seconds for seconds in row["seconds"].values())
+            label = f"{row['op']:<16}{row['case']:<38}{row['phase']:<10}"
+            print(f"{label}{stock:>10.3f}{ours:>10.3f}{row['speedup']:>7.2f}x", flush=True)
+            yield row
 
 
 def time_tiny_calls(device: torch.device, dtype: torch.dtype, rounds: int) -> Iterator[Row]:
@@ -105,23 +114,15 @@ def main() -> None:
     report: dict[str, Any] = {"hardware": hardware(device), "torch": torch.__version__, "dtype": arguments.dtype}
     print(", ".join(f"{name} {value}" for name, value in report.items()), flush=True)
 
-    cases = workloads(dtype, shrink)
-    rows = []
-    print(f'\nAll checks on (finite="all", on_fault="{arguments.on_fault}"), median wall time')
-    print(f"{'op':<16}{'case':<38}{'phase':<10}{'stock ms':>10}{'ours ms':>10}{'speed':>8}")
-    with safeops.options(finite="all", on_fault=arguments.on_fault):
-        while workload := next_on(device, cases):
-            if arguments.op and workload.op not in arguments.op:
-                continue
-            for row in time_workload(workload, rounds):
-                stock, ours = (1e3 * seconds for seconds in row["seconds"].values())
-                print(
-                    f"{row['op']:<16}{row['case']:<38}{row['phase']:<10}{stock:>10.3f}{ours:>10.3f}{row['speedup']:>7.2f}x",
-                    flush=True,
-                )
-                rows.append(row)
-    mean = statistics.geometric_mean(row["speedup"] for row in rows)
-    print(f"geometric mean: {mean:.2f}x stock's speed")
+    report |= {"on_fault": arguments.on_fault, "quick": arguments.quick, "cases": [], "geometric_means": {}}
+    for group, workloads in GROUPS.items():
+        print(f'\n{group}: all checks on (finite="all", on_fault="{arguments.on_fault}"), median wall time')
+        with safeops.options(finite="all", on_fault=arguments.on_fault):
+            rows = list(time_group(workloads(dtype, shrink), arguments.op, device, rounds))
+        if rows:
+            report["cases"] += rows
+            report["geometric_means"][group] = statistics.geometric_mean(row["speedup"] for row in rows)
+            print(f"geometric mean: {report['geometric_means'][group]:.2f}x stock's speed")
 
     print(
         f"\nTiny call (embedding, 64 ids x 16)\n{'mode':<8}{'gradients':<11}{'stock us':>10}{'ours us':>10}{'time':>8}"
@@ -131,13 +132,7 @@ def main() -> None:
         stock, ours = (1e6 * seconds for seconds in row["seconds"].values())
         print(f"{row['mode']:<8}{'yes' if row['grad'] else 'no':<11}{stock:>10.1f}{ours:>10.1f}{row['cost']:>7.2f}x")
     if arguments.json:
-        report |= {
-            "on_fault": arguments.on_fault,
-            "quick": arguments.quick,
-            "cases": rows,
-            "geometric_mean": mean,
-            "tiny": tiny,
-        }
+        report["tiny"] = tiny
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")
 
 

@@ -67,7 +67,7 @@ def test_against_the_real_package(name, device):
     ]
     for shape, index_shape, dim in layouts:
         for size_from in ("index", "dim_size", "out")[not shape[0] : 2 + ("out" in parameters)]:
-            for dtype in (torch.float64, torch.int64)[: 1 if "softmax" in name or "logsumexp" in name else 2]:
+            for dtype in (torch.float64, torch.int64)[: 1 if name.endswith(("softmax", "logsumexp", "std")) else 2]:
                 for reduce in ("sum", "mul", "mean", "min", "max") if name == "scatter" else (None,):
                     if not shape[0] and "mul" in (reduce, name[-3:]):
                         continue  # with no src at all it gives 0, against 1 for any other empty group

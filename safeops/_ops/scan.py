@@ -78,7 +78,7 @@ class _Scan(Primitive):
     """Its result is empty: the check is the point."""
 
     def fake(self, tensor: Tensor, *_: object) -> Tensor:
-        return tensor.new_empty(0)
+        return tensor.new_empty(0, dtype=torch.bool)
 
     def vmap(self, size: int, dims: Sequence[int | None], tensor: Tensor, *rest: Any) -> tuple[Tensor, int | None]:
         return self(batch_first(tensor, dims[0], size), *rest), None
