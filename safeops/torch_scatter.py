@@ -11,6 +11,7 @@ from torch import Tensor
 
 from safeops._faults.settings import Checks, Finite, OnFault
 from safeops._ops.groups import Groups
+from safeops._ops.reductions import at_least_float32
 
 __all__ = [
     "scatter",
@@ -152,7 +153,7 @@ def scatter_softmax(
     groups = Groups.of(src, index, dim, None, dim_size, _CHECKS["scatter_softmax"].under(on_fault, finite))
     exponentials = _centred(src, groups)[0].exp()
     groups = groups.silent()
-    return exponentials / groups.spread(groups.sum(exponentials), if_bad=torch.inf)
+    return (exponentials / groups.spread(groups.sum(exponentials), if_bad=torch.inf)).to(src.dtype)
 
 
 def scatter_log_softmax(
@@ -169,7 +170,8 @@ def scatter_log_softmax(
     groups = Groups.of(src, index, dim, None, dim_size, _CHECKS["scatter_log_softmax"].under(on_fault, finite))
     centred = _centred(src, groups)[0]
     groups = groups.silent()
-    return centred - (groups.spread(groups.sum(centred.exp()), if_bad=1) + eps).log()
+    result = centred - (groups.spread(groups.sum(centred.exp()), if_bad=1) + eps).log()
+    return groups.checked_output(result.to(src.dtype), given=centred)
 
 
 def scatter_logsumexp(
@@ -191,6 +193,7 @@ def scatter_logsumexp(
     if out is not None:
         sums = sums + (out - largest.masked_fill(is_empty, 0)).masked_fill(is_empty, 0).exp()
     result = ((sums.masked_fill(is_empty, 1) + eps).log() + largest).masked_fill(is_empty, 0)
+    result = groups.checked_output(result.to(src.dtype), given=largest if out is None else largest + out)
     return result if out is None else out.copy_(result)
 
 
@@ -207,11 +210,14 @@ def scatter_std(
 ) -> Tensor:
     """The standard deviation of each group. `out` is added to the sums of squares, and is left holding them."""
     groups = Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_std"].under(on_fault, finite))
-    counts = groups.counts().clamp(min=1).to(torch.promote_types(src.dtype, torch.float32))
-    dtype = src.dtype if src.is_floating_point() else counts.dtype
-    means = (groups.sum(src) / counts).to(dtype)
+    wide, counts = at_least_float32(src), groups.counts().clamp(min=1)
+    dtype, counts = src.dtype if src.is_floating_point() else wide.dtype, counts.to(wide.dtype)
+    means = groups.sum(wide) / counts
     groups = groups.silent()
-    squares = groups.sum((src - groups.spread(means)).square(), out)
+    squares = groups.sum((wide - groups.spread(means)).masked_fill(groups.is_bad(), 0).square())
+    if out is not None:
+        squares = squares + out
+        out.copy_(squares)
     degrees = (counts - 1).clamp(min=1) if unbiased else counts
     is_flat = squares == 0  # where the root's gradient would be NaN
     deviations = (squares.masked_fill(is_flat, 1) / (degrees + 1e-6)).sqrt().masked_fill(is_flat, 0)
@@ -219,9 +225,9 @@ def scatter_std(
 
 
 def _centred(src: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
-    """`src` less the largest of its group, and those. This is the pass that checks the arguments."""
+    """`src` less the largest of its group, in float32 or wider, and those. This pass checks the arguments."""
     if not src.is_floating_point():
         raise ValueError(f"{groups.check.op}(): needs floating point data, but got {src.dtype}")
     largest = groups.limit(src, "max")
-    centred = groups.with_checked_gradient(src) - groups.silent().spread(largest)
+    centred = at_least_float32(groups.with_checked_gradient(src)) - groups.silent().spread(largest)
     return centred.masked_fill(groups.is_bad(), 0), largest

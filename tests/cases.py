@@ -18,7 +18,7 @@ def _bags(ids, table, offsets, mode, per_sample_weights):
     """For offsets (0, 3, 3). Stock's own has no forward mode or second derivative to compare with."""
     rows = stock.embedding(ids, table) * (1 if per_sample_weights is None else per_sample_weights[:, None])
     reduce = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[mode]
-    return torch.stack([reduce(rows[:3], 0), rows[0] * 0, reduce(rows[3:], 0)])
+    return torch.stack([reduce(rows[:3], 0), rows[0] * 0, reduce(rows[3:], 0)]).to(table.dtype)
 
 
 def _scatter_reduce(base, dim, index, source, reduce, include_self):
@@ -80,7 +80,7 @@ def reduction(name, reduce, include_self):
 
 def bag(name, mode, scaled=False):
     def call(m, i, w, *scales, **o):
-        offsets = torch.tensor([0, 3, 3], device=i.device)
+        offsets = torch.arange(3, device=i.device).sign() * 3  # (0, 3, 3), with no copy from the host
         return m.embedding_bag(i, w, offsets, mode=mode, per_sample_weights=scales[0] if scales else None, **o)
 
     return Case(name, "embedding_bag", call, [3, 0, 1, 4], ((5, 4), (4,)) if scaled else ((5, 4),), "input")
@@ -89,6 +89,8 @@ def bag(name, mode, scaled=False):
 def by_group(name):
     def call(m, i, s, **o):
         result = getattr(m.torch_scatter, name)(s, i, 0, dim_size=SIZE, **o)
+        if m is reference:
+            return result.to(s.dtype)  # CUDA's autocast widens the ops that it is written with
         return result[0] if isinstance(result, tuple) else result
 
     return Case(f"torch_scatter.{name}", name, call, [3, 0, 3, 0], ((4, 2),))

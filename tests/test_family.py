@@ -39,17 +39,68 @@ def test_a_maximum_into_minus_infinity_is_no_fault_but_a_losing_one_in_src_is(de
     assert fault_of(safeops.scatter_reduce, table, 0, index, source, "amax").position == (1, 9)
 
 
-def test_a_mean_of_more_terms_than_float16_can_count(device):
-    source, index = (
-        torch.full((70_000,), 2.0**-4, device=device).half(),
-        torch.zeros(70_000, dtype=torch.long, device=device),
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_groups_larger_than_16_bits_can_count(dtype, device):
+    source = torch.full((70_000,), 2.0**-4, device=device, dtype=dtype)
+    index, grouped = torch.zeros(70_000, dtype=torch.long, device=device), safeops.torch_scatter
+    means = (
+        safeops.scatter_reduce(source[:1], 0, index, source, "mean", include_self=False),
+        grouped.scatter_mean(source, index),
     )
-    torch.use_deterministic_algorithms(True)  # atomics in float16 would stop adding
-    try:
-        mean = safeops.scatter_reduce(source[:1], 0, index, source, "mean", include_self=False)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert mean.item() == pytest.approx(2.0**-4, rel=2e-3)
+    assert [mean.item() for mean in means] == pytest.approx([2.0**-4] * 2, rel=1e-2)
+    assert grouped.scatter_softmax(source, index).double().sum().item() == pytest.approx(1, rel=1e-2)
+    assert grouped.scatter_std(source, index).item() == 0
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_bag_saves_no_more_than_stock(mode, device):
+    table, ids = torch.randn(3, 2, device=device), torch.tensor([[0, 1], [2, 1]], device=device)
+    gradients = []
+    for ops in (safeops, stock):
+        leaf = table.clone().requires_grad_()
+        outputs = [ops.embedding_bag(ids, leaf, max_norm=1.0, mode=mode).relu_() for _ in range(2)]
+        gradients.append(torch.autograd.grad(sum(outputs).sum(), leaf))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_bag_with_max_norm_checks_before_it_writes(device):
+    table, ids = torch.tensor([[9.0], [NAN], [INF]], device=device), torch.arange(3, device=device)
+    assert fault_of(safeops.embedding_bag, ids[:1], table, ids[1:], max_norm=1.0).argument == "offsets"
+    assert table[0] == 9
+    with safeops.collect() as faults:
+        safeops.embedding_bag(ids[None, :2], table, max_norm=1.0, padding_idx=1)
+        safeops.embedding_bag(ids[None, 2:], table, max_norm=1.0)
+    assert fields(faults[0], "position", "value") == ((2, 0), INF)
+
+
+def test_a_nan_that_nothing_reads_reaches_no_gradient(device):
+    values = torch.tensor([1, 2, NAN], device=device, requires_grad=True)
+    scales, ids = torch.ones(1, 3, device=device, requires_grad=True), torch.arange(3, device=device)
+    bags = safeops.embedding_bag(ids[None], values[:, None], mode="sum", per_sample_weights=scales, padding_idx=2)
+    assert torch.autograd.grad(bags, scales)[0].tolist() == [[1, 2, 0]]
+    for function in (safeops.torch_scatter.scatter_mul, safeops.torch_scatter.scatter_std):
+        with safeops.collect():
+            assert torch.autograd.grad(function(values, ids // 2 * 9, dim_size=1), values)[0][2] == 0
+
+
+def test_overflows_in_composite_scatters(device):
+    grouped, index = safeops.torch_scatter, torch.zeros(2, dtype=torch.long, device=device)
+    wide = torch.tensor([6e4, -6e4], device=device)
+    assert fault_of(grouped.scatter_log_softmax, wide.half(), index).argument == "output"
+    assert fault_of(grouped.scatter_logsumexp, wide * 0, index, out=wide[:1].clone()).argument == "output"
+
+
+def test_index_copy_promotes_under_the_cpus_autocast():
+    inputs = torch.ones(2).bfloat16(), 0, torch.tensor([1]), torch.zeros(1)
+    with torch.autocast("cpu"):
+        assert_equal(safeops.index_copy(*inputs), stock.index_copy(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_check_finite_takes_sparse_tensors(device):
+    dense = torch.tensor([[0, 1], [INF, 0]], device=device)
+    assert "grad.coalesce().values()[1] is inf" in str(fault_of(safeops.check_finite, dense.to_sparse(), "grad"))
+    assert "grad.values()[1] is inf" in str(fault_of(safeops.check_finite, dense.to_sparse_csr(), "grad"))
 
 
 @pytest.mark.parametrize(

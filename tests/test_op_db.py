@@ -39,7 +39,7 @@ def call(ops, name, first, args, kwargs):
     try:
         return getattr(ops, name)(first, *args, **kwargs)
     finally:
-        torch.use_deterministic_algorithms(is_deterministic)
+        torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
 
 
 def samples(name, device, dtype, requires_grad=False):

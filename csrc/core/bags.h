@@ -28,10 +28,4 @@ SAFEOPS_INLINE void tally_offset(const Bags& bags, int64_t bag, Tally& tally) {
   if (bags.offends(bag)) tally.add({bag, bags.offset(bag), {0, 0}});
 }
 
-// The result for a bag that had `members` ids that select a row. An empty bag gives zeros.
-template <class T>
-SAFEOPS_INLINE T bag_result(const Bags& bags, Wide<T> total, int64_t members) {
-  return narrow<T>(members == 0 ? 0 : bags.is_mean ? total / members : total);
-}
-
 }  // namespace safeops

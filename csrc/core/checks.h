@@ -18,7 +18,7 @@ struct IndexRule {
     return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
   }
   SAFEOPS_INLINE bool offends(int64_t index) const {
-    return !contains(index) && !(excuses_skipped && index == skipped);
+    return !contains(index) & !(excuses_skipped & (index == skipped));
   }
   SAFEOPS_INLINE bool selects(int64_t index) const { return contains(index) && index != skipped; }
 };

@@ -10,10 +10,13 @@ namespace {
 template <class T>
 inline Findings reduce_range(const Job& job, const Problem& rows, int64_t first, int64_t last) {
   alignas(64) Wide<T> totals[kTileOf<T>];
-  const Bags& bags = job.bags;
+  const Bags bags = job.bags;
+  const IndexRule rule = rows.rule;
+  const IndexArray ids = rows.index;
   const MagnitudeTest finite = rows.finite;
-  const int64_t columns = rows.unit.elements, stride = rows.unit.stride.table;
-  const auto index_at = [&](int64_t id) { return rows.index.at(rows.locate(id).index); };
+  const int64_t columns = rows.unit.elements, stride = rows.unit.stride.table, row_stride = rows.indexed_stride;
+  const int64_t id_stride = rows.rank == 1 ? rows.axes[0].stride.index : 0;
+  const auto index_at = [&](int64_t id) { return ids.at(id_stride ? id * id_stride : rows.locate(id).index); };
   Findings found;
 
   for (int64_t bag = first; bag < last; ++bag) {
@@ -23,32 +26,33 @@ inline Findings reduce_range(const Job& job, const Problem& rows, int64_t first,
       const char* const table = rows.table + column * stride;
       std::fill_n(totals, width, job.reduction.identity<Wide<T>>());
       int64_t members = 0;
-      for (int64_t id = begin; id < end; ++id) {
-        if (const int64_t ahead = id + kUnitsAhead < bags.ids ? index_at(id + kUnitsAhead) : -1;
-            rows.rule.selects(ahead)) {
-          prefetch_row(table + ahead * rows.indexed_stride, width * sizeof(T));
+      for (int64_t id = begin; id < end;) {
+        const char* batch[kRowsAtOnce];
+        Wide<T> scales[kRowsAtOnce];
+        int count = 0;
+        for (; count < kRowsAtOnce && id < end; ++id) {
+          const int64_t index = index_at(id), ahead = id + kRowsAtOnce < bags.ids ? index_at(id + kRowsAtOnce) : -1;
+          if (rule.selects(ahead)) prefetch_row(table + ahead * row_stride, width * sizeof(T));
+          found.bad_index |= rule.offends(index);
+          if (!rule.selects(index)) continue;
+          scales[count] = bags.scales ? widen(load<T>(bags.scales + id * sizeof(T))) : 1;
+          batch[count++] = table + index * row_stride;
         }
-        const int64_t index = index_at(id);
-        found.bad_index |= rows.rule.offends(index);
-        if (!rows.rule.selects(index)) continue;
-        const char* const row = table + index * rows.indexed_stride;
-        ++members;
+        members += count;
         if (bags.scales) {
-          const Wide<T> scale = widen(load<T>(bags.scales + id * sizeof(T)));
-          for_each_element<T>(width, stride,
-                              [&](int64_t i, int64_t at) { totals[i] += scale * widen(load<T>(row + at)); });
+          combine_rows<T>(totals, batch, count, width, stride,
+                          [&](Wide<T> total, T term, int r) { return total + scales[r] * widen(term); });
         } else {
-          absorb_row<T>(job.reduction, totals, row, width, stride);
+          found.bad_value |= absorb_rows<T>(job.reduction, finite, totals, batch, count, width, stride);
         }
-        // A sum shows a non-finite term in its result; a maximum may not.
-        if (job.reduction.action == Action::kMax)
-          found.bad_value |= finite.fails(marks_of<T>(finite, row, width, stride));
       }
 
       const int64_t position = bag * columns + column;
       char* const out = rows.dense + position * sizeof(T);
-      const Bags local = bags;  // or the stores below might change it
-      for (int64_t i = 0; i < width; ++i) store(out + i * sizeof(T), bag_result<T>(local, totals[i], members));
+      const int64_t divisor = bags.is_mean ? members : 1;
+      if (members == 0) std::fill_n(totals, width, 0);
+      for (int64_t i = 0; divisor > 1 && i < width; ++i) totals[i] /= divisor;
+      for (int64_t i = 0; i < width; ++i) store(out + i * sizeof(T), narrow<T>(totals[i]));
       if (!finite.fails(marks_of<T>(finite, out, width))) continue;
       found.bad_value = true;
       for (int64_t i = 0; i < width; ++i) {

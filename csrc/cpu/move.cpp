@@ -1,5 +1,6 @@
 // Gather, scatter without a reduction, and the scan that only looks.
 #include "cpu/kernels.h"
+#include "cpu/rows.h"
 
 namespace safeops::cpu {
 namespace {
@@ -77,11 +78,20 @@ struct Mover {
   Findings findings() const { return {false, copier.saw_bad_value(), {}}; }
 };
 
-struct IndexScanner {
-  void visit(char*, char*, int64_t) {}
-  void skip(char*) {}
-  Findings findings() const { return {}; }
-};
+// With nothing to move there is nothing to branch on, so this loop vectorises.
+template <class Index>
+inline Findings scan_indices(const Share& share) {
+  const Problem& problem = share.problem;
+  const IndexRule rule = problem.rule;
+  uint64_t offends = 0;
+  for_each_line(share, [&](const Offsets& at, int64_t length) {
+    const char* const indices = problem.index.data + at.index;
+    for_each_element<Index>(length, problem.axes[0].stride.index, [&](int64_t, int64_t offset) {
+      offends |= rule.offends(rule.resolve(load<Index>(indices + offset)));
+    });
+  });
+  return {offends != 0, false, {}};
+}
 
 struct Sanitizer {
   int64_t replacement;
@@ -132,8 +142,10 @@ Findings move(const Problem& problem, Action action) {
   if (action == Action::kGather) return move_as<Action::kGather>(problem);
   if (action == Action::kAssign) return move_as<Action::kAssign>(problem);
   if (problem.finite.enabled()) return move_as<Action::kScan>(problem);
-  return on_every_share<Action::kScan>(fold(problem, row_width(problem)),
-                                       [](const Share& share) { return walk<false>(share, IndexScanner{}); });
+  return on_every_share<Action::kScan>(fold(problem, row_width(problem)), [](const Share& share) {
+    return vectorised(
+        [&] { return share.problem.index.is_64_bit ? scan_indices<int64_t>(share) : scan_indices<int32_t>(share); });
+  });
 }
 
 Findings sanitize(const Job& job) {

@@ -79,11 +79,14 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const Groups& g
       const char* const dense = rows.dense + column * stride.dense;
 
       for_each_element<T>(width, stride.table, [&](int64_t i, int64_t at) { totals[i] = widen(load<T>(table + at)); });
-      for (int64_t term = begin; term < end; ++term) {
-        if (term + kUnitsAhead < offset_count) prefetch_row(dense + offsets[term + kUnitsAhead], width * sizeof(T));
-        const char* const row = dense + offsets[term];
-        if (!reduction.is_plain_sum()) found.bad_value |= finite.fails(marks_of<T>(finite, row, width, stride.dense));
-        absorb_row<T>(reduction, totals, row, width, stride.dense);
+      for (int64_t term = begin; term < end;) {
+        const char* batch[kRowsAtOnce];
+        int count = 0;
+        for (; count < kRowsAtOnce && term < end; ++term) {
+          if (term + kRowsAtOnce < offset_count) prefetch_row(dense + offsets[term + kRowsAtOnce], width * sizeof(T));
+          batch[count++] = dense + offsets[term];
+        }
+        found.bad_value |= absorb_rows<T>(reduction, finite, totals, batch, count, width, stride.dense);
       }
 
       for (int64_t i = 0; i < width; ++i) results[i] = narrow<T>(totals[i]);

@@ -13,6 +13,7 @@ inline constexpr int64_t kTileOf = 4096 / sizeof(Wide<T>);
 template <class T, class Body>
 inline void for_each_element(int64_t count, int64_t stride, const Body& body) {
   if (stride == sizeof(T)) {
+#pragma GCC ivdep  // no caller reads in one step what it wrote in another
     for (int64_t i = 0; i < count; ++i) body(i, i * int64_t{sizeof(T)});
   } else {
     for (int64_t i = 0; i < count; ++i) body(i, i * stride);
@@ -30,23 +31,50 @@ inline uint64_t marks_of(const MagnitudeTest& finite, const void* row, int64_t c
   return seen;
 }
 
-// Combines a row into running totals. The usual reductions get loops of their own.
-template <class T>
-inline void absorb_row(const Reduction& reduction, Wide<T>* totals, const char* row, int64_t count, int64_t stride) {
-  const auto absorb = [&](const auto& combine) {
-    for_each_element<T>(count, stride,
-                        [&](int64_t i, int64_t at) { totals[i] = combine(totals[i], load<T>(row + at)); });
-  };
-  if (reduction.is_plain_sum()) return absorb([](Wide<T> total, T term) { return add(total, widen(term)); });
-  if constexpr (std::is_floating_point_v<Wide<T>>) {
-    if (reduction.action == Action::kMax) {
-      return absorb([](Wide<T> total, T term) { return extreme(total, widen(term), true, true); });
-    }
-    if (reduction.action == Action::kMin) {
-      return absorb([](Wide<T> total, T term) { return extreme(total, widen(term), false, true); });
-    }
+inline constexpr int kRowsAtOnce = 16;
+
+// totals[i] = combine(totals[i], element i of rows[r], r), for each r in order. Four rows go in one
+// pass, so that a total stays in a register from one to the next.
+template <class T, class Combine>
+inline void combine_rows(Wide<T>* __restrict totals, const char* const* rows, int count, int64_t width, int64_t stride,
+                         const Combine& combine) {
+  int r = 0;
+  for (; std::is_floating_point_v<Wide<T>> && r + 4 <= count; r += 4) {
+    const char* const four[] = {rows[r], rows[r + 1], rows[r + 2], rows[r + 3]};
+    for_each_element<T>(width, stride, [&](int64_t i, int64_t at) {
+      Wide<T> total = totals[i];
+      for (int k = 0; k < 4; ++k) total = combine(total, load<T>(four[k] + at), r + k);
+      totals[i] = total;
+    });
   }
-  absorb([&](Wide<T> total, T term) { return reduction.combine(total, reduction.term(term)); });
+  for (; r < count; ++r) {
+    const char* const row = rows[r];
+    for_each_element<T>(width, stride,
+                        [&](int64_t i, int64_t at) { totals[i] = combine(totals[i], load<T>(row + at), r); });
+  }
+}
+
+// Combines rows into running totals; the usual reductions get loops of their own. Returns whether
+// a term is non-finite, except for a plain sum, whose result shows that.
+template <class T>
+inline bool absorb_rows(const Reduction& reduction, const MagnitudeTest& finite, Wide<T>* totals,
+                        const char* const* rows, int count, int64_t width, int64_t stride) {
+  using W = Wide<T>;
+  const auto absorb = [&](const auto& combine) { combine_rows<T>(totals, rows, count, width, stride, combine); };
+  if (reduction.is_plain_sum()) {
+    absorb([](W total, T term, int) { return add(total, widen(term)); });
+    return false;
+  }
+  if (std::is_floating_point_v<W> && reduction.action == Action::kMax) {
+    absorb([](W total, T term, int) { return extreme(total, widen(term), true, true); });
+  } else if (std::is_floating_point_v<W> && reduction.action == Action::kMin) {
+    absorb([](W total, T term, int) { return extreme(total, widen(term), false, true); });
+  } else {
+    absorb([&](W total, T term, int) { return reduction.combine(total, reduction.term(term)); });
+  }
+  uint64_t seen = 0;
+  for (int r = 0; r < count; ++r) seen |= marks_of<T>(finite, rows[r], width, stride);
+  return finite.fails(seen);
 }
 
 }  // namespace safeops::cpu

@@ -55,7 +55,17 @@ inline void prefetch_row(const char* row, int64_t bytes) {
   for (int64_t line = 0; line < std::min<int64_t>(bytes, 512); line += 64) __builtin_prefetch(row + line);
 }
 
-// One stretch of the innermost axis.
+// Calls body(offsets, length) for each stretch of the innermost axis in the share.
+template <class Body>
+inline void for_each_line(const Share& share, const Body& body) {
+  const int64_t size = share.problem.axes[0].size;
+  for (int64_t unit = share.begin; unit < share.end;) {
+    const int64_t length = std::min(size - (unit == share.begin ? unit % size : 0), share.end - unit);
+    body(share.problem.locate(unit), length);
+    unit += length;
+  }
+}
+
 struct Line {
   const char* index;
   char* table;
@@ -118,9 +128,7 @@ __attribute__((flatten)) inline Findings walk(const Share& share, const Visitor&
   const char* indices = problem.index.data ? problem.index.data : reinterpret_cast<const char*>(&kZero);
 
   bool bad_index = false;
-  for (int64_t unit = share.begin; unit < share.end;) {
-    const int64_t length = std::min(inner.size - (unit == share.begin ? unit % inner.size : 0), share.end - unit);
-    const Offsets at = problem.locate(unit);
+  for_each_line(share, [&](const Offsets& at, int64_t length) {
     Line line{indices + at.index,
               problem.table + at.table,
               problem.dense + at.dense,
@@ -128,7 +136,6 @@ __attribute__((flatten)) inline Findings walk(const Share& share, const Visitor&
               problem.indexed_stride,
               problem.rule.wrap,
               length};
-    unit += length;
     if (is_usual) {
       line.stride = {8, 0, kElementSize};
       line.indexed_stride = kElementSize;
@@ -139,7 +146,7 @@ __attribute__((flatten)) inline Findings walk(const Share& share, const Visitor&
     } else {
       bad_index |= walk_line<int32_t>(line, share, visitor, prefetch);
     }
-  }
+  });
   Findings findings = visitor.findings();
   findings.bad_index = bad_index;
   return findings;

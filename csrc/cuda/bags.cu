@@ -58,7 +58,9 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
   }
   Pack<T, kCount> results;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) results.values[i] = bag_result<T>(bags, totals.values[i], members);
+  for (int i = 0; i < kCount; ++i) {
+    results.values[i] = narrow<T>(members == 0 ? 0 : bags.is_mean ? totals.values[i] / members : totals.values[i]);
+  }
   return results;
 }
 

@@ -7,8 +7,8 @@ namespace {
 
 // Writes every unit of the output: zeros where the index selects nothing.
 template <class Value>
-__global__ __launch_bounds__(kThreads) void gather_kernel(const __grid_constant__ Problem problem,
-                                                          const __grid_constant__ Sink sink) {
+__global__ __launch_bounds__(kThreads, 3) void gather_kernel(const __grid_constant__ Problem problem,
+                                                             const __grid_constant__ Sink sink) {
   walk(problem, sink, [&](const Batch& batch) {
     Value values[kInFlight];
     const uint64_t seen = load_batch(problem, batch, problem.table, batch.table, values);
@@ -22,8 +22,8 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(const __grid_constant_
 
 // Among duplicate indices any one may win, as in stock.
 template <class Value>
-__global__ __launch_bounds__(kThreads) void assign_kernel(const __grid_constant__ Problem problem,
-                                                          const __grid_constant__ Sink sink) {
+__global__ __launch_bounds__(kThreads, 3) void assign_kernel(const __grid_constant__ Problem problem,
+                                                             const __grid_constant__ Sink sink) {
   if (scan_faulted(sink)) return;
   walk(problem, sink, [&](const Batch& batch) {
     Value values[kInFlight];
@@ -37,21 +37,21 @@ __global__ __launch_bounds__(kThreads) void assign_kernel(const __grid_constant_
 }
 
 template <class Value>
-__global__ __launch_bounds__(kThreads) void scan_values_kernel(const __grid_constant__ Problem problem,
-                                                               const __grid_constant__ Sink sink) {
+__global__ __launch_bounds__(kThreads, 3) void scan_values_kernel(const __grid_constant__ Problem problem,
+                                                                  const __grid_constant__ Sink sink) {
   walk(problem, sink, [&](const Batch& batch) {
     Value values[kInFlight];
     return load_batch(problem, batch, problem.dense, batch.dense, values);
   });
 }
 
-__global__ __launch_bounds__(kThreads) void scan_indices_kernel(const __grid_constant__ Problem problem,
-                                                                const __grid_constant__ Sink sink) {
+__global__ __launch_bounds__(kThreads, 3) void scan_indices_kernel(const __grid_constant__ Problem problem,
+                                                                   const __grid_constant__ Sink sink) {
   walk(problem, sink, [](const Batch&) { return uint64_t{0}; });
 }
 
-__global__ __launch_bounds__(kThreads) void sanitize_kernel(const __grid_constant__ Problem problem,
-                                                            const __grid_constant__ Sink sink) {
+__global__ __launch_bounds__(kThreads, 3) void sanitize_kernel(const __grid_constant__ Problem problem,
+                                                               const __grid_constant__ Sink sink) {
   walk(problem, sink, [&](const Batch& batch) {
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {

@@ -79,9 +79,6 @@ class Check(NamedTuple):
             return self
         return self._replace(on_fault=self.on_fault or settings.on_fault, finite=self.finite or settings.finite)
 
-    def raises_at_once(self) -> bool:
-        return (self.on_fault or settings.on_fault) == "raise"
-
     def placed(self) -> Check:
         return self if self.place else self._replace(place=current_place())
 

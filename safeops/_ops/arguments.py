@@ -13,8 +13,9 @@ INDEX_DTYPES = (torch.int64, torch.int32)
 def require_tensors(op: str, names: tuple[str, ...], *tensors: Tensor) -> None:
     """They must be dense, and on the device of the first."""
     first = tensors[0]
+    device = getattr(first, "device", None)
     for tensor in tensors:
-        if not (isinstance(tensor, Tensor) and tensor.layout is torch.strided and tensor.is_cpu):
+        if not (isinstance(tensor, Tensor) and tensor.layout is torch.strided and tensor.device == device):
             break
     else:
         return
@@ -85,9 +86,10 @@ def size_from(index: Tensor) -> int:
     return torch.sym_max(index.max().item() + 1, 0) if index.numel() else 0
 
 
-def promote_under_autocast(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """CUDA's autocast widens mixed float operands of some ops. The CPU's leaves them alone."""
+def promote_under_autocast(device_type: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Autocast widens the mixed float operands of some ops; which ones depends on the device."""
     eligible = (torch.float16, torch.bfloat16, torch.float32)
-    if first.is_cuda and torch.is_autocast_enabled("cuda") and first.dtype in eligible and second.dtype in eligible:
+    is_on = first.device.type == device_type and torch.is_autocast_enabled(device_type)
+    if is_on and first.dtype in eligible and second.dtype in eligible:
         return first.float(), second.float()
     return first, second

@@ -12,7 +12,7 @@ from torch import Tensor
 from safeops._faults.settings import Check, Checks, Finite, OnFault
 from safeops._ops import arguments, kernels, linear, reductions
 from safeops._ops.indexing import ROWS, Indexing
-from safeops._ops.primitive import Grads
+from safeops._ops.primitive import Grads, plain_apply
 from safeops._ops.sparse import sparse_gradient
 from safeops._ops.update import Update, apply_in_place
 from safeops._torch_internals import are_plain
@@ -37,30 +37,32 @@ def embedding(
 ) -> Tensor:
     """`torch.nn.functional.embedding`, checking each id and each row that it looks up."""
     check = _EMBEDDING.under(on_fault, finite)
-    if type(input) is not Tensor and getattr(input, "layout", None) == torch.jagged:
-        jagged: Any = input
-        options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
-        values = embedding(jagged.values(), weight, *options, on_fault=on_fault, finite=finite)
-        return torch.nested.nested_tensor_from_jagged(values, jagged.offsets(), jagged.lengths())
-    arguments.require_tensors("embedding", _NAMES, weight, input)
-    try:
-        rows, width = weight.shape
-    except ValueError:
-        raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(weight.shape)}") from None
+    is_plain = are_plain(weight, input)
+    if not is_plain or weight.device != input.device:
+        if getattr(input, "layout", None) == torch.jagged:
+            jagged: Any = input
+            options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+            values = embedding(jagged.values(), weight, *options, on_fault=on_fault, finite=finite)
+            return torch.nested.nested_tensor_from_jagged(values, jagged.offsets(), jagged.lengths())
+        arguments.require_tensors("embedding", _NAMES, weight, input)
+    shape = weight.shape
+    if len(shape) != 2:
+        raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(shape)}")
     if input.dtype not in arguments.INDEX_DTYPES:
         raise arguments.index_dtype_error("embedding", "input", input)
-    padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, rows)
+    padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, shape[0])
     if max_norm is not None:
         # Shrinking turns an infinity into NaN, so if infinities are allowed the rows are checked afterwards.
         is_late = check.finite == "nan"
         renorm_(weight, input, max_norm, norm_type, check.named("input", None) if is_late else check)
         check = check.named(None, "weight" if is_late else None)
     # Primitive.__call__, unrolled: a lookup is often so small that each Python call shows.
-    if not are_plain(weight, input):
+    if not is_plain:
         return _lookup.call_op(weight, input, padding_row, scale_grad_by_freq, sparse, ROWS, check)
     if weight.requires_grad and torch.is_grad_enabled():
-        return _lookup.apply_plain((padding_row, scale_grad_by_freq, sparse, ROWS, check), weight, input)
-    return kernels.gather_into(kernels.new_output(weight, (*input.shape, width)), weight, input, ROWS, check)
+        check = check.placed() if check.finite == "all" else check
+        return _look_up_with_grad((shape, (padding_row, scale_grad_by_freq, sparse, ROWS, check)), weight, input)
+    return kernels.look_up(weight, input, shape[1], check)
 
 
 def wrap_padding_idx(padding_idx: int, rows: int) -> int:
@@ -134,4 +136,11 @@ def table_gradient(
     return linear.accumulate(scaled, ids, shape, "ordered_sum", indexing, check).to(grad.dtype)
 
 
+def _forward(ctx: Any, state: tuple[Any, ...], weight: Tensor, ids: Tensor) -> Tensor:
+    ctx.save_for_backward(ids)
+    ctx.state = state
+    return kernels.look_up(weight, ids, state[0][1], state[1][-1])
+
+
 _lookup = Lookup()
+_look_up_with_grad = plain_apply(_lookup, "embedding", _forward)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops._faults import ledger
 from safeops._faults.settings import Check, Checks, Finite, OnFault
 from safeops._ops import arguments, kernels, reductions
 from safeops._ops.embedding import renorm_, table_gradient, wrap_padding_idx
 from safeops._ops.indexing import ROWS, Indexing
 from safeops._ops.linear import accumulate, gather
-from safeops._ops.primitive import Grads, Primitive, batch_first
+from safeops._ops.primitive import Grads, Primitive, batch_first, need_grad
+from safeops._torch_internals import are_plain, in_forward_mode
 
 # mypy: disable-error-code="override"
 
@@ -58,19 +58,39 @@ def embedding_bag(
     except AssertionError as error:
         raise RuntimeError(f"embedding_bag(): {error}") from None
 
-    if max_norm is not None:
-        # Checked only if a fault would be raised here, before any row is rewritten. If not, the bags report it.
-        renorm_(
-            weight,
-            input,
-            max_norm,
-            norm_type,
-            check if check.raises_at_once() and not ledger.collectors else check.silent(),
+    indexing, unscaled = Indexing(0, 0, padding_row), weight.new_empty(0)
+
+    def maxima(check: Check) -> Tensor:
+        return _bag(
+            weight.detach(), input, offsets, unscaled, "max", False, include_last_offset, False, False, indexing, check
         )
-    is_scaled = scales is not None
-    scales = weight.new_empty(0) if scales is None else scales
-    options = (mode, is_scaled, include_last_offset, scale_grad_by_freq, sparse)
-    return _bag(weight, input, offsets, scales, *options, Indexing(0, 0, padding_row), check)
+
+    if max_norm is not None:
+        maxima(check)  # checks the arguments before any row is rewritten, and cannot overflow
+        renorm_(weight, input, max_norm, norm_type, check.silent())
+        check = check.named(None, "weight")
+    if mode != "max":
+        options = (mode, scales is not None, include_last_offset, scale_grad_by_freq, sparse)
+        return _bag(weight, input, offsets, unscaled if scales is None else scales, *options, indexing, check)
+    result = maxima(check)
+    if are_plain(weight, input) and not need_grad((weight,)):
+        return result
+    return _as_a_gather(result, weight, input.reshape(-1), offsets, padding_row, check.silent())
+
+
+def _as_a_gather(maxima: Tensor, table: Tensor, ids: Tensor, offsets: Tensor, padding_row: int, check: Check) -> Tensor:
+    """The same values, gathered from the first row that holds each: that row takes the gradient."""
+    bags = _bag_numbers(ids, offsets, table.shape[0], padding_row)
+    places = reductions.first_winners(gather(table.detach(), ids, False, ROWS, check), bags, maxima, ROWS, check)
+    rows = gather(torch.cat([ids.long(), ids.new_full((1,), -1, dtype=torch.int64)]), places, False, ROWS, check)
+    return torch.where(maxima.isnan(), maxima, gather(table, rows, False, Indexing(0), check))
+
+
+def _bag_numbers(ids: Tensor, offsets: Tensor, rows: int, padding_row: int) -> Tensor:
+    """Each id's bag, or a number out of range if it is in none."""
+    places = torch.arange(ids.numel(), device=ids.device)
+    numbers = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
+    return torch.where((ids >= 0) & (ids < rows) & (ids != padding_row), numbers, -1)
 
 
 def _require_options(weight: Tensor, mode: str, by_frequency: bool, sparse: bool) -> None:
@@ -125,11 +145,11 @@ def _as_indices(input: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
 class _Call(NamedTuple):
     """What the derivatives work from."""
 
-    table: Tensor
+    shape: torch.Size  # of the table
     ids: Tensor
     offsets: Tensor
     scales: Tensor
-    result: Tensor
+    table: Tensor  # only if `scales` has a derivative
     mode: str
     is_scaled: bool
     include_last_offset: bool
@@ -138,36 +158,38 @@ class _Call(NamedTuple):
     indexing: Indexing
     check: Check
 
-    def rows_of(self, table: Tensor) -> Tensor:
-        return gather(table, self.ids.reshape(-1), False, ROWS, self.check.silent())
+    @property
+    def out_shape(self) -> tuple[int, int]:
+        return self.offsets.numel() - self.include_last_offset, self.shape[1]
 
     def bag_numbers(self) -> Tensor:
-        """Each id's bag, or a number out of range if it is in none."""
-        ids = self.ids.reshape(-1)
-        places = torch.arange(ids.numel(), device=ids.device)
-        numbers = torch.searchsorted(self.offsets.long().contiguous(), places, right=True) - 1
-        return torch.where((ids >= 0) & (ids < self.table.shape[0]) & (ids != self.indexing.skipped), numbers, -1)
+        numbers = _bag_numbers(self.ids.reshape(-1), self.offsets, self.shape[0], self.indexing.skipped)
+        return numbers.masked_fill(numbers >= self.out_shape[0], -1)
+
+    def rows_of(self, table: Tensor, bags: Tensor) -> Tensor:
+        """Zeros for an id that is in no bag, whatever its row holds."""
+        return gather(table, self.ids.reshape(-1).masked_fill(bags < 0, -1), False, ROWS, self.check.silent())
 
     def weighted(self, rows: Tensor, bags: Tensor) -> Tensor:
         """`rows`, one for each id, times the derivative of its bag by it."""
-        check = self.check.silent()
         if self.mode == "sum":
-            return rows * self.scales.reshape(-1, 1) if self.is_scaled else rows
-        if self.mode == "mean":
-            sizes = reductions.term_counts(bags, self.result.shape, ROWS, check)
-            return reductions.mean_of(rows, gather(sizes, bags, False, ROWS, check))
-        winners = reductions.first_winners(self.rows_of(self.table.detach()), bags, self.result, ROWS, check)
-        places = torch.arange(bags.numel(), device=bags.device)
-        return torch.where(gather(winners, bags, False, ROWS, check) == places[:, None], rows, 0)
+            return rows * self.scales.reshape(-1).masked_fill(bags < 0, 0)[:, None] if self.is_scaled else rows
+        sizes = reductions.term_counts(bags, self.out_shape, ROWS, self.check)
+        return reductions.mean_of(rows, gather(sizes, bags, False, ROWS, self.check.silent()))
 
 
 class Bag(Primitive):
+    """Differentiable as a sum or a mean. A maximum is given a table with no gradient."""
+
     name = "embedding_bag"
     schema = (
         "Tensor table, Tensor ids, Tensor offsets, Tensor scales, str mode, bool is_scaled, bool include_last_offset, "
         "bool by_frequency, bool sparse"
     )
-    saved = slice(5)
+
+    def saved(self, tensors: Sequence[Tensor], output: Tensor) -> Sequence[Tensor]:
+        table, ids, offsets, scales = tensors
+        return ids, offsets, scales, table if scales.requires_grad or in_forward_mode() else ids
 
     def compute(
         self, table: Tensor, ids: Tensor, offsets: Tensor, scales: Tensor, mode: str, is_scaled: bool, *rest: Any
@@ -183,7 +205,7 @@ class Bag(Primitive):
         return table.new_empty(offsets.numel() - include_last_offset, table.shape[1])
 
     def backward(self, needed: Sequence[bool], grad: Tensor, shape: torch.Size, *args: Any) -> Grads:
-        call = _Call(*args)
+        call = _Call(shape, *args)
         bags = call.bag_numbers()
         rows = gather(grad, bags, False, ROWS, call.check)
         grad_table = grad_scales = None
@@ -191,16 +213,16 @@ class Bag(Primitive):
             terms, ids = call.weighted(rows, bags), call.ids.reshape(-1)
             grad_table = table_gradient(terms, ids, shape, call.by_frequency, call.sparse, call.indexing, call.check)
         if needed[3] and call.is_scaled:
-            grad_scales = (rows * call.rows_of(call.table)).sum(-1).view(call.scales.shape)
+            grad_scales = (rows * call.rows_of(call.table, bags)).sum(-1).view(call.scales.shape)
         return grad_table, None, None, grad_scales
 
     def jvp(self, tangents: Sequence[Tensor], shape: torch.Size, *args: Any) -> Tensor:
-        call = _Call(*args)
+        call = _Call(shape, *args)
         bags = call.bag_numbers()
-        terms = call.weighted(call.rows_of(tangents[0]), bags)
+        terms = call.weighted(call.rows_of(tangents[0], bags), bags)
         if call.is_scaled:
-            terms = terms + call.rows_of(call.table) * tangents[3].reshape(-1, 1)
-        return accumulate(terms, bags, call.result.shape, "ordered_sum", ROWS, call.check)
+            terms = terms + call.rows_of(call.table, bags) * tangents[3].reshape(-1, 1)
+        return accumulate(terms, bags, call.out_shape, "ordered_sum", ROWS, call.check)
 
     def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
         """A loop, as in stock."""

@@ -62,10 +62,10 @@ class Groups(NamedTuple):
         """For the passes after the one that checks the arguments."""
         return self._replace(check=self.check.silent())
 
-    def sum(self, src: Tensor, out: Tensor | None = None) -> Tensor:
+    def sum(self, src: Tensor, out: Tensor | None = None, action: str = "sum") -> Tensor:
         if out is None:
-            return linear.accumulate(src, self.index, self.shape, "sum", self.indexing, self.check)
-        return apply_in_place(out, self._update(src, "sum"))
+            return linear.accumulate(src, self.index, self.shape, action, self.indexing, self.check)
+        return apply_in_place(out, self._update(src, action))
 
     def product(self, src: Tensor, out: Tensor | None) -> Tensor:
         update = self._update(src, "product")
@@ -75,7 +75,7 @@ class Groups(NamedTuple):
         return reductions.term_counts(self.index, self.shape, self.indexing, self.check)
 
     def mean(self, src: Tensor, out: Tensor | None) -> Tensor:
-        means = reductions.mean_of(self.sum(src, out), self.counts())
+        means = reductions.mean_of(self.sum(src, out, reductions.sum_for_mean(src.dtype)), self.counts())
         return means if out is None else out.copy_(means)
 
     def limit(self, src: Tensor, action: str, start: Tensor | None = None) -> Tensor:

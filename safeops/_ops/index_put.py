@@ -46,21 +46,21 @@ def _put(
     input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool, in_place: bool, check: Check
 ) -> Tensor:
     indices, values = _on_the_device(input, indices, values)
+    _require_fit(input, indices)
     if values.dtype != input.dtype and not in_place:
-        input, values = arguments.promote_under_autocast(input, values)
+        input, values = arguments.promote_under_autocast("cuda", input, values)
+    is_one_value = values.dim() <= 1 and values.numel() == 1
+    if len(indices) == 1 and indices[0].dtype in _MASK_DTYPES and is_one_value and not accumulate:
+        # As in stock, this needs no wait, takes any dtype, and lets a tensor be its own mask.
+        result = _masked_fill(input, indices[0].bool(), values.to(input.dtype), check)
+        return destination.overwrite(check.op, input, result) if in_place else result
     if values.dtype != input.dtype:
         raise RuntimeError(
             f"index_put(): requires the source and destination dtypes match, got {input.dtype} for the destination "
             f"and {values.dtype} for the source"
         )
-    _require_fit(input, indices)
     if in_place:
         destination.refuse_overlap(check.op, input, values, *indices)
-
-    is_one_value = values.dim() <= 1 and values.numel() == 1
-    if len(indices) == 1 and indices[0].dtype in _MASK_DTYPES and is_one_value and not accumulate:
-        result = _masked_fill(input, indices[0].bool(), values, check)  # which, as in stock, needs no wait
-        return destination.overwrite(check.op, input, result) if in_place else result
     if not indices or any(index.dtype in _MASK_DTYPES and not index.dim() for index in indices):
         raise IndexError("index_put(): needs an index, and a mask with no dimensions must stand alone")
     update = _update(input, indices, values, "ordered_sum" if accumulate else "assign", check)

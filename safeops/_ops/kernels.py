@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from safeops import _native
+from safeops._faults import ledger
+from safeops._faults.channel import channel
 from safeops._faults.settings import Check
 from safeops._ops import explain
 from safeops._ops.indexing import ROWS, Indexing
@@ -24,6 +26,7 @@ _ACTIONS: dict[str, int] = {
     "min": _C.MIN,
 }
 _BAG_MODES: dict[str, int] = {"sum": _C.SUM, "mean": _C.SUM | _C.MEAN, "max": _C.MAX}
+_EVERY_CHECK: int = _C.REPORTS_INDICES | _C.REJECTS_NAN | _C.REJECTS_INFINITY
 _HUGE_PAGE_THRESHOLD = 4 << 20  # two huge pages, so that at least one fits
 
 
@@ -47,6 +50,17 @@ def gather_into(out: Tensor, table: Tensor, index: Tensor, indexing: Indexing, c
     flags = _C.WRAPS if indexing.wraps else 0
     launch(_native.gather_into, args, flags, check, lambda: _move(table, index, indexing, check, reads_table=True))
     return out
+
+
+def look_up(table: Tensor, ids: Tensor, width: int, check: Check) -> Tensor:
+    """A gather of rows. It is often so small that each Python call shows, so the usual case goes straight in."""
+    out = new_output(table, (*ids.shape, width))
+    if check.on_fault == "raise" and check.finite == "auto" and check.index_name and not ledger.collectors:
+        if channel.is_used:
+            channel.poll()
+        if not _native.gather_into(out, table, ids, 0, 0, -1, _EVERY_CHECK, 0):
+            return out
+    return gather_into(out, table, ids, ROWS, check)  # again, if it faulted or is being captured
 
 
 def scatter_into(

@@ -64,8 +64,8 @@ def _checked(
     arguments.require_tensors(check.op, ("input", "target"), input, target)
     class_dim = 0 if input.dim() == 1 else 1
     # Stock takes anything else as probabilities, or refuses it before it reads a label.
-    has_labels = target.dtype in (torch.int64, torch.uint8) and 0 < input.dim() >= target.dim()
-    has_labels = has_labels and (input.dim() > target.dim() or (check.op == "nll_loss" and input.dim() == 1))
+    shapes = [(), (1,)] if input.dim() == 1 else [(*input.shape[:1], *input.shape[2:])] if input.dim() else []
+    has_labels = target.dtype in (torch.int64, torch.uint8) and tuple(target.shape) in shapes
     if has_labels:
         indexing = Indexing(class_dim, skipped=operator.index(ignore_index))
         target = scan.sanitized(target.long(), input.shape[class_dim], indexing, check, ignores=True)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -48,13 +48,16 @@ class Primitive:
 
     name: ClassVar[str]
     schema: ClassVar[str]  # of the tensors and extras
-    saved: ClassVar[slice] = slice(1, 2)  # of the tensors followed by the output; by default the index
 
     def compute(self, *args: Any) -> Tensor:
         raise NotImplementedError
 
     def fake(self, *args: Any) -> Tensor:
         raise NotImplementedError
+
+    def saved(self, tensors: Sequence[Tensor], output: Tensor) -> Sequence[Tensor]:
+        """No more than stock saves: autograd refuses to go on if one of these is changed. By default, the index."""
+        return tensors[1:2]
 
     def backward(self, needed: Sequence[bool], grad: Tensor, shape: torch.Size, *args: Any) -> Grads:
         """One gradient for each tensor."""
@@ -71,7 +74,7 @@ class Primitive:
 
     def __init__(self) -> None:
         self.tensor_count = self.schema.count("Tensor ")
-        self.apply_plain = _torch_internals.fast_apply(plain_function(self, self.name))
+        self._apply_plain = plain_apply(self, self.name, plain_forward(self))
         self.op = _register(self)
 
     def __call__(self, *args: Any) -> Tensor:
@@ -79,7 +82,7 @@ class Primitive:
         if not are_plain(*tensors):
             return self.call_op(*args)
         if need_grad(tensors):
-            return self.apply_plain(args[self.tensor_count :], *tensors)
+            return self._apply_plain(args[self.tensor_count :], *tensors)
         return self.compute(*args)
 
     def call_op(self, *args: Any) -> Tensor:
@@ -116,8 +119,8 @@ def _backward(primitive: Primitive, ctx: Any, needed: Sequence[bool], grad: Tens
     return primitive.backward(needed, grad, shape, *ctx.saved_tensors, *extras, check.backward())
 
 
-def plain_function(primitive: Primitive, name: str, mutate: Any = None) -> type[torch.autograd.Function]:
-    """Route 2. With `mutate` in place of `primitive.compute`, it changes its first tensor."""
+def plain_forward(primitive: Primitive, mutate: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
+    """With `mutate` in place of `primitive.compute`, it changes its first tensor."""
     compute, saved = mutate or primitive.compute, primitive.saved
 
     def forward(ctx: Any, static: tuple[Any, ...], *tensors: Tensor) -> Tensor:
@@ -126,14 +129,20 @@ def plain_function(primitive: Primitive, name: str, mutate: Any = None) -> type[
             ctx.mark_dirty(output)
         if static[-1].finite == "all":  # backward can fault, and by then the stack will say nothing
             static = (*static[:-1], static[-1].placed())
-        ctx.save_for_backward(*(*tensors, output)[saved])
+        ctx.save_for_backward(*saved(tensors, output))
         ctx.state = (tensors[0].shape, static)
         return output
+
+    return forward
+
+
+def plain_apply(primitive: Primitive, name: str, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Route 2. `forward` takes one tuple and then the tensors, and fills `ctx` as plain_forward's does."""
 
     def backward(ctx: Any, grad: Tensor) -> Grads:
         return (None, *_backward(primitive, ctx, ctx.needs_input_grad[1:], grad))
 
-    return _function(name, forward=forward, backward=backward)
+    return _torch_internals.fast_apply(_function(name, forward=forward, backward=backward))
 
 
 def _function(name: str, **methods: Any) -> type[torch.autograd.Function]:
@@ -153,7 +162,7 @@ def _register(primitive: Primitive) -> Any:
         return output
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        saved = (*inputs[:tensor_count], output)[primitive.saved]
+        saved = primitive.saved(inputs[:tensor_count], output)
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
         ctx.state = (inputs[0].shape, _decode(inputs[tensor_count:]))

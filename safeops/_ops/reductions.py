@@ -32,6 +32,11 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def sum_for_mean(dtype: torch.dtype) -> str:
+    """Atomics in 16 bits stop adding early, and the count does not: the mean would shrink with it."""
+    return "ordered_sum" if dtype in (torch.float16, torch.bfloat16) else "sum"
+
+
 def mean_of(sums: Tensor, counts: Tensor) -> Tensor:
     counts = counts.clamp(min=1)
     if sums.is_floating_point() or sums.is_complex():
@@ -66,7 +71,9 @@ class Combine(Primitive):
 
     name = "combine"
     schema = "Tensor base, Tensor index, Tensor source, str action, bool include_self"
-    saved = slice(4)
+
+    def saved(self, tensors: Sequence[Tensor], output: Tensor) -> Sequence[Tensor]:
+        return (*tensors, output)
 
     def compute(
         self,
@@ -159,7 +166,9 @@ def _partials(
 
         tables = (result, zeros, of_nonzeros, of_zeros)
         by_base = others(base, divisors[0], *tables)
-        by_source = others(source, divisors[1], *[spread(table) for table in tables])
+        # A term with a bad index must get no gradient, even if it is NaN.
+        is_bad = (index < 0) | (index >= base.shape[indexing.dim])
+        by_source = others(source, divisors[1], *[spread(table) for table in tables]).masked_fill(is_bad, 0)
     else:
         base_wins, source_wins = base == result, source == spread(result.detach())
         if is_left_out is not None and not base_always_ties:

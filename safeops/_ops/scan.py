@@ -31,8 +31,13 @@ def check_finite(
 ) -> Tensor:
     """Returns `t`. A NaN or an infinity in it is a fault, whose `argument` is `name`."""
     check = _CHECK_FINITE.under(on_fault, finite)
-    arguments.require_tensors("check_finite", ("t",), t)
-    scan_values(t, check.named(None, name or "input"))
+    values, name = t, name or "input"
+    if isinstance(t, Tensor) and t.layout is torch.sparse_coo:
+        values, name = t.coalesce().values(), f"{name}.coalesce().values()"
+    elif isinstance(t, Tensor) and t.layout is not torch.strided:
+        values, name = t.values(), f"{name}.values()"
+    arguments.require_tensors("check_finite", ("t",), values)
+    scan_values(values, check.named(None, name))
     return t
 
 
@@ -118,7 +123,6 @@ class _Sanitize(Primitive):
 class _CheckGradient(Primitive):
     name = "check_gradient"
     schema = "Tensor result"
-    saved = slice(0)
 
     def compute(self, result: Tensor, *_: object) -> Tensor:
         return result.clone()

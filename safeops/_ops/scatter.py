@@ -63,7 +63,7 @@ def scatter_add(
     check = _SCATTER_ADD.under(on_fault, finite)
     arguments.require_tensors("scatter_add", ("input", "index", "src"), input, index, src)
     if input.dtype != src.dtype and out is None:
-        input, src = arguments.promote_under_autocast(input, src)
+        input, src = arguments.promote_under_autocast("cuda", input, src)
     return apply(input, _by_element(input, dim, index, src, "sum", check), out)
 
 
@@ -120,25 +120,25 @@ def scatter_reduce_(
     if include_self and reduce != "mean":
         return apply_in_place(input, update)
     result = _reduced_with_counts(
-        input if update.action == "sum" else input.clone(), update, reduce == "mean", include_self
+        input if update.action.endswith("sum") else input.clone(), update, reduce == "mean", include_self
     )
     return destination.overwrite(update.check.op, input, result, index, src)
 
 
 def one_hot(
-    tensor: Tensor, num_classes: int = -1, *, on_fault: OnFault | None = None, finite: Finite | None = None
+    input: Tensor, num_classes: int = -1, *, on_fault: OnFault | None = None, finite: Finite | None = None
 ) -> Tensor:
     """`torch.nn.functional.one_hot`, checking each class. Past a fault, a bad one gives a row of zeros."""
     check = _ONE_HOT.under(on_fault, finite)
-    arguments.require_tensors("one_hot", ("tensor",), tensor)
-    if tensor.dtype != torch.int64:
-        raise RuntimeError(f"one_hot is only applicable to index tensor of type LongTensor, but got {tensor.dtype}")
-    if num_classes <= 0 and not tensor.numel():
+    arguments.require_tensors("one_hot", ("input",), input)
+    if input.dtype != torch.int64:
+        raise RuntimeError(f"one_hot is only applicable to index tensor of type LongTensor, but got {input.dtype}")
+    if num_classes <= 0 and not input.numel():
         raise RuntimeError("one_hot(): Can not infer total number of classes from empty tensor")
     if num_classes < -1:
         raise RuntimeError(f"one_hot(): num_classes must be positive, or -1 to infer it, but is {num_classes}")
-    shape = (*tensor.shape, arguments.size_from(tensor) if num_classes == -1 else num_classes)
-    index, indexing = tensor.unsqueeze(-1), Indexing(tensor.dim(), index_axes=ADDED)
+    shape = (*input.shape, arguments.size_from(input) if num_classes == -1 else num_classes)
+    index, indexing = input.unsqueeze(-1), Indexing(input.dim(), index_axes=ADDED)
     return linear.accumulate(index.new_ones(()).expand(index.shape), index, shape, "assign", indexing, check)
 
 
@@ -148,7 +148,7 @@ def _reduction(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str,
         raise RuntimeError(
             f"scatter_reduce(): reduce argument must be either sum, prod, mean, amax or amin, got {reduce}"
         )
-    action = _REDUCTIONS[reduce]
+    action = reductions.sum_for_mean(input.dtype) if reduce == "mean" else _REDUCTIONS[reduce]
     if (input.is_complex() and action in ("max", "min")) or (input.dtype == torch.bool and reduce == "mean"):
         raise NotImplementedError(f"scatter_reduce(): {reduce} is not implemented for {input.dtype}")
     return _by_element(input, dim, index, src, action, check)
@@ -157,7 +157,7 @@ def _reduction(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str,
 def _reduced_with_counts(input: Tensor, update: Update, is_mean: bool, include_self: bool) -> Tensor:
     index, source, action, _, indexing, check = update.fitted()
     table = at_least_1d(input)[0]
-    if action != "sum":
+    if not action.endswith("sum"):
         result = reductions.combine(table, index, source, action, include_self, indexing, check)
     else:
         counts = reductions.term_counts(index, table.shape, indexing, check)

@@ -56,6 +56,9 @@ def index_copy(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.index_copy`, checking each index and each element of `source`."""
+    arguments.require_tensors("index_copy", _NAMES, input, index, source)
+    if input.dtype != source.dtype and out is None:
+        input, source = arguments.promote_under_autocast("cpu", input, source)
     return apply(input, _copy(input, dim, index, source, _INDEX_COPY.under(on_fault, finite)), out)
 
 

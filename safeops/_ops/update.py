@@ -12,7 +12,7 @@ from safeops._faults.errors import NonFiniteError
 from safeops._faults.settings import Check
 from safeops._ops import destination, kernels, linear, reductions
 from safeops._ops.indexing import BY_ELEMENT, Indexing
-from safeops._ops.primitive import need_grad, plain_function
+from safeops._ops.primitive import need_grad, plain_apply, plain_forward
 
 _NONLINEAR = ("product", "max", "min")
 
@@ -86,4 +86,4 @@ def _mutate(
     return table
 
 
-_mutate_with_grad = _torch_internals.fast_apply(plain_function(linear.scatter, "scatter_in_place", _mutate))
+_mutate_with_grad = plain_apply(linear.scatter, "scatter_in_place", plain_forward(linear.scatter, _mutate))
