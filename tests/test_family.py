@@ -63,6 +63,15 @@ def test_a_bag_saves_no_more_than_stock(mode, device):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_of_a_table_with_no_columns(mode, device):
+    """By hand, because stock takes this in some runs and refuses it in others."""
+    table, ids = torch.zeros(3, 0, device=device, requires_grad=True), torch.tensor([[0, 1], [2, 0]], device=device)
+    output = safeops.embedding_bag(ids, table, mode=mode)
+    assert (output.shape, torch.autograd.grad(output.sum(), table)[0].shape) == ((2, 0), (3, 0))
+    assert fault_of(safeops.embedding_bag, ids + 1, table, mode=mode).position == (1, 0)
+
+
 def test_a_bag_with_max_norm_checks_before_it_writes(device):
     table, ids = torch.tensor([[9.0], [NAN], [INF]], device=device), torch.arange(3, device=device)
     assert fault_of(safeops.embedding_bag, ids[:1], table, ids[1:], max_norm=1.0).argument == "offsets"

@@ -100,8 +100,6 @@ def _require_options(weight: Tensor, mode: str, by_frequency: bool, sparse: bool
         raise ValueError(f"embedding_bag(): mode has to be one of sum, mean or max, but is {mode!r}")
     if mode == "max" and (by_frequency or sparse):
         raise ValueError("embedding_bag(): max mode does not support scale_grad_by_freq or sparse")
-    if weight.shape[1] == 0:
-        raise RuntimeError("embedding_bag(): weight must have at least one column")
     if weight.dtype not in _FLOATS:
         raise RuntimeError(f"embedding_bag(): weight must be floating point, but is {weight.dtype}")
 
@@ -195,10 +193,15 @@ class Bag(Primitive):
         self, table: Tensor, ids: Tensor, offsets: Tensor, scales: Tensor, mode: str, is_scaled: bool, *rest: Any
     ) -> Tensor:
         include_last_offset, _, _, indexing, check = rest
-        table = table.contiguous() if table.stride(1) == 0 else table
+        has_columns = table.shape[1] > 0
+        if not has_columns:  # the kernel checks as it goes along a row, so it needs one
+            table = table.new_zeros(table.shape[0], 1)
+        elif table.stride(1) == 0:
+            table = table.contiguous()
         out = kernels.new_output(table, (offsets.numel() - include_last_offset, table.shape[1]))
         factors = scales.contiguous() if is_scaled else None
-        return kernels.bag_into(out, table, ids, offsets.contiguous(), factors, mode, indexing.skipped, check)
+        kernels.bag_into(out, table, ids, offsets.contiguous(), factors, mode, indexing.skipped, check)
+        return out if has_columns else out.new_empty(len(out), 0)
 
     def fake(self, table: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
         include_last_offset = rest[3]
