@@ -75,7 +75,7 @@ def renorm_(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float, chec
     """Shrinks the rows that are about to be looked up. It checks them first, before it writes any."""
     weight = weight.detach()
     rows = linear.gather(weight, ids, False, ROWS, check)
-    rows = rows.to(torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype)
+    rows = reductions.at_least_float32(rows) if rows.is_floating_point() else rows
     norms = torch.linalg.vector_norm(rows, norm_type, dim=-1, keepdim=True)
     shrunk = (rows * (max_norm / (norms + 1e-7))).to(weight.dtype)
     # A repeated id writes the same row again. The rest get an index that writes nothing.
@@ -88,20 +88,6 @@ class Lookup(linear.Gather):
 
     name = "embedding"
     schema = "Tensor weight, Tensor ids, int padding_row, bool by_frequency, bool sparse"
-
-    def compute(
-        self,
-        weight: Tensor,
-        ids: Tensor,
-        padding_row: int,
-        by_frequency: bool,
-        sparse: bool,
-        indexing: Indexing,
-        check: Check,
-    ) -> Tensor:
-        return kernels.gather_into(
-            kernels.new_output(weight, (*ids.shape, weight.shape[-1])), weight, ids, indexing, check
-        )
 
     def backward(
         self,

@@ -22,7 +22,8 @@ class Gather(Primitive):
     name = "gather"
     schema = "Tensor table, Tensor index, bool sparse_grad"
 
-    def compute(self, table: Tensor, index: Tensor, sparse_grad: bool, indexing: Indexing, check: Check) -> Tensor:
+    def compute(self, table: Tensor, index: Tensor, *rest: Any) -> Tensor:
+        indexing, check = rest[-2:]
         out = kernels.new_output(table, indexing.dense_shape(table.shape, index.shape))
         return kernels.gather_into(out, table, index, indexing, check)
 
