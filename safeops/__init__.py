@@ -1,6 +1,7 @@
 """Drop-in PyTorch indexing ops that say which index or value was wrong, and leave the GPU usable."""
 
 from safeops import nn, torch_scatter
+from safeops._convert import convert, revert
 from safeops._faults import at_exit as _at_exit
 from safeops._faults import optimizers as _optimizers
 from safeops._faults.blocks import check, collect, configure, options
@@ -14,6 +15,7 @@ from safeops._faults.errors import (
     SafeOpsWarning,
 )
 from safeops._faults.ledger import fault_counts
+from safeops._guard import guard
 from safeops._ops.embedding import embedding
 from safeops._ops.embedding_bag import embedding_bag
 from safeops._ops.gather import gather, index_select, take_along_dim
@@ -38,11 +40,13 @@ __all__ = [
     "check_range",
     "collect",
     "configure",
+    "convert",
     "cross_entropy",
     "embedding",
     "embedding_bag",
     "fault_counts",
     "gather",
+    "guard",
     "index_add",
     "index_add_",
     "index_copy",
@@ -56,6 +60,7 @@ __all__ = [
     "nn",
     "one_hot",
     "options",
+    "revert",
     "scatter",
     "scatter_",
     "scatter_add",

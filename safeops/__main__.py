@@ -1,16 +1,50 @@
-"""The command line: `python -m safeops demo`."""
+"""The command line: `python -m safeops`, or `safeops`."""
+
+from __future__ import annotations
 
 import argparse
+import importlib
+import sys
 
-from safeops import _demo
+
+def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    parser = argparse.ArgumentParser(prog="safeops")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="train two small models, feed them bad batches, and carry on")
+    commands.add_parser("info", help="report the install, and test each device")
+    run = commands.add_parser(
+        "run",
+        help="run a program with stock torch's indexing ops checked",
+        description="Runs an unchanged program, and its Python child processes, under safeops.guard().",
+        usage="safeops run [options] (script.py | -m module) [args ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument("--on-fault", choices=("raise", "defer", "warn"), help="when a fault is raised (default: raise)")
+    run.add_argument("--finite", choices=("auto", "all", "nan", "off"), help="which values are checked (default: auto)")
+    run.add_argument("--eager", action="store_true", help="turn torch.compile off, as its kernels escape the guard")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    return parser, run
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m safeops")
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("demo", help="train two small models, feed them bad batches, and carry on")
-    parser.parse_args()
-    _demo.main()
+    parser, run_parser = _parsers()
+    arguments = parser.parse_args()
+    if arguments.command == "demo":
+        importlib.import_module("safeops._demo").main()
+    elif arguments.command == "info":
+        sys.exit(importlib.import_module("safeops._info").main())
+    else:
+        if not (arguments.module or arguments.script):
+            run_parser.error("name a script, or a module with -m")
+        # From argv itself, because argparse drops a "--" that is the program's own.
+        program = sys.argv[sys.argv.index("-m", 2) :] if arguments.module else _script_and_arguments(arguments.script)
+        options = {name: value for name in ("on_fault", "finite") if (value := getattr(arguments, name))}
+        importlib.import_module("safeops._run").run(program, options, arguments.eager)
+
+
+def _script_and_arguments(rest: list[str]) -> list[str]:
+    return rest[1:] if rest[0] == "--" else rest
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """Every private torch API that safeops uses. The suite reaches each on every torch that it supports."""
 
+import contextlib
+import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -118,3 +122,88 @@ def restart_scaler_step(scaler: Any) -> None:
     # update() wants at least one verdict on overflow; a step that never ran has none.
     verdict = {scaler._scale.device: torch.zeros_like(scaler._scale)}
     scaler._per_optimizer_states[None]["found_inf_per_device"] = verdict
+
+
+no_torch_function = torch._C.DisableTorchFunction
+no_dispatch_modes: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableTorchDispatch
+_KEY = torch._C.DispatchKey
+_UNREAL_KEYS = (_KEY.FuncTorchDynamicLayerBackMode, _KEY.Functionalize, _KEY.ZeroTensor)
+_UNREAL_BITS = functools.reduce(int.__or__, (torch._C.DispatchKeySet(key).raw_repr() for key in _UNREAL_KEYS))
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+
+
+def aten_overloads(name: str) -> list[Any]:
+    """Those that take a dimension by number. The rest call them."""
+    packet = getattr(torch.ops.aten, name)
+    ops = [getattr(packet, overload) for overload in packet.overloads()]
+    return [op for op in ops if torch._C._dispatch_has_kernel(op.name()) and "dimname" not in op.name()]
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key))
+
+
+def permanent_library(namespace: str) -> torch.library.Library:
+    """One that is not taken down at exit either, when a daemon thread may be inside its kernels."""
+    library = torch.library.Library(namespace, "IMPL")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library.m))
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (held := finalizer.peek()) and held[0] is library:
+            finalizer.detach()
+    return library
+
+
+def hidden_from_dynamo(function: _F) -> _F:
+    """Dynamo would otherwise try to compile a Python kernel that a compiled function's eager part reaches."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_traced() -> bool:
+    return bool(_dispatch_modes()) and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+
+
+def are_real(keys: Any, tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether a kernel that was called with these dispatch keys holds dense tensors whose memory is their own."""
+    if keys.raw_repr() & _UNREAL_BITS or is_traced():
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES and torch._C._dispatch_keys(tensor).has(_KEY.Python):
+            return False
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            return False
+    return True
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def has_inductor_compiled() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return "torch._inductor.compile_fx" in sys.modules and bool(counters.get("inductor"))
+
+
+def is_tracing_for_inductor() -> bool:
+    root = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+    backend = root and root.output.compiler_fn
+    return "inductor" in (getattr(backend, "_compiler_name", None), getattr(backend, "compiler_name", None))
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_sharded(tensor: Any, dim: int) -> bool:
+    return is_dtensor(tensor) and any(placement.is_shard(dim % tensor.dim()) for placement in tensor.placements)
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

@@ -5,43 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from safeops._faults.errors import CallSite, SafeOpsError
-from safeops._faults.place import Line, Place
-
-
-class Finding(NamedTuple):
-    """What an op found, in its own terms."""
-
-    kind: type[SafeOpsError]
-    argument: str
-    position: tuple[int, ...]
-    value: int | float | complex
-    count: int  # type: ignore[assignment]
-    total: int
-    complaint: str  # follows the value in the headline, such as "outside [0, 5)"
-    notes: tuple[str, ...]
-    valid: range | None = None
-    dim: int | None = None
-    lowest: int | None = None
-    highest: int | None = None
-
-
-class Site(NamedTuple):
-    """Faults of one site are merged while they wait."""
-
-    op: str
-    subject: str | None  # tells apart the kernels of one call
-    phase: str
-    place: Place
-    device: torch.device
-
-    @property
-    def call_site(self) -> CallSite | None:
-        return self.place.line and CallSite(self.place.line.filename, self.place.line.lineno)
+from safeops._faults.errors import SafeOpsError
+from safeops._faults.finding import Finding as Finding
+from safeops._faults.finding import Site as Site
+from safeops._faults.hints import hints_for
+from safeops._faults.place import Line
 
 
 @dataclass
@@ -54,7 +26,7 @@ class Fault:
     def to_error(self, others: Sequence[Fault] = ()) -> SafeOpsError:
         site, finding = self.site, self.finding
         fields: dict[str, Any] = finding._asdict() if finding else {}
-        for name in ("kind", "complaint", "notes"):
+        for name in ("kind", "complaint", "notes", "shape", "dtype", "ignore_index"):
             fields.pop(name, None)
         return (finding.kind if finding else SafeOpsError)(
             "\n".join([self._headline(), *self._details(), *(f"  also: {other._summary()}" for other in others)]),
@@ -66,6 +38,7 @@ class Fault:
             phase=site.phase,
             module=site.place.module and site.place.module.path,
             call_site=site.call_site,
+            hints=self._hints(),
             others=tuple(other.to_error() for other in others),
         )
 
@@ -96,7 +69,10 @@ class Fault:
         notes = list(self.finding.notes) if self.finding else []
         if self.repeats:
             notes.append(f"{self.repeats:,} later {'call' if self.repeats == 1 else 'calls'} from here faulted too")
-        return details + [f"  note: {note}" for note in notes]
+        return details + [f"  note: {note}" for note in notes] + [f"  help: {hint}" for hint in self._hints()]
+
+    def _hints(self) -> tuple[str, ...]:
+        return hints_for(self.site, self.finding) if self.finding else ()
 
 
 def subscript(name: str, position: tuple[int, ...]) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 from torch.compiler import is_exporting
@@ -57,6 +59,26 @@ class _Settings:
 
 
 settings = _Settings()
+
+
+class _Interception(threading.local):
+    """Whether this thread is inside a call that has been checked, which the guard then leaves alone."""
+
+    is_on = False
+    phase = "forward"
+    must_raise = False  # even inside collect()
+
+    @contextlib.contextmanager
+    def of(self, phase: str) -> Iterator[None]:
+        before = self.is_on, self.phase, self.must_raise
+        try:
+            self.is_on, self.phase = True, phase
+            yield
+        finally:
+            self.is_on, self.phase, self.must_raise = before
+
+
+interception = _Interception()
 
 
 class Check(NamedTuple):

@@ -24,11 +24,11 @@ class IndexLayout(NamedTuple):
 
     def finding(self, raw: RawFault, position: Shape, walked: int, axes: str, valid: range, dim: int | None) -> Finding:
         """`walked` is the number of positions that the kernel visited, each index among them equally often."""
-        shape = _as_passed(self.shape, axes, broadcast=1)
+        shape = as_passed(self.shape, axes, broadcast=1)
         total = math.prod(shape)
         count = raw.count * total // walked
         summary = f"{count:,} of {total:,} indices {'is' if count == 1 else 'are'} out of range"
-        strides = _as_passed(self.strides, axes)
+        strides = as_passed(self.strides, axes)
         stored = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
         if stored != total:
             summary += f" ({count * stored // total:,} of {stored:,} before the index was expanded)"
@@ -39,8 +39,8 @@ class IndexLayout(NamedTuple):
         if self.name == "index" and dim is not None:  # in stock's words, which people search for
             notes.append(f"index {raw.index} is out of bounds for dimension {dim} with size {valid.stop}")
         return Finding(
-            OutOfBoundsError, self.name or "index", _as_passed(position, axes), raw.index, count, total,
-            f"outside [{valid.start}, {valid.stop})", tuple(notes), valid, dim, raw.lowest, raw.highest,
+            OutOfBoundsError, self.name or "index", as_passed(position, axes), raw.index, count, total,
+            f"outside [{valid.start}, {valid.stop})", tuple(notes), valid, dim, raw.lowest, raw.highest, shape=shape,
         )  # fmt: skip
 
 
@@ -61,7 +61,7 @@ class Move(NamedTuple):
 
         # The kernel counts an empty dimension as 1, so that it still sees every index.
         space = [max(size, 1) for size in indexing.dense_shape(self.table_shape, self.index.shape)]
-        position, walked = _unravel(raw.position, space), math.prod(space)
+        position, walked = unravel(raw.position, space), math.prod(space)
         dim, by_element = indexing.dim, indexing.batch_dims == BY_ELEMENT
         end = dim + (1 if by_element else len(self.index.shape) - indexing.batch_dims)
         in_index = position if by_element else position[: indexing.batch_dims] + position[dim:end]
@@ -73,11 +73,11 @@ class Move(NamedTuple):
 
         notes = []
         if self.index.name:
-            source = subscript(self.index.name, _as_passed(in_index, indexing.index_axes))
+            source = subscript(self.index.name, as_passed(in_index, indexing.index_axes))
             notes.append(f"it {'was selected' if self.reads_table else 'is sent on'} by {source}, which is {raw.index}")
         if self.reads_table:
-            position = (*position[:dim], *_unravel(raw.index % size, indexed_shape), *position[end:])
-        position = _as_passed(position, indexing.table_axes if self.reads_table else indexing.dense_axes)
+            position = (*position[:dim], *unravel(raw.index % size, indexed_shape), *position[end:])
+        position = as_passed(position, indexing.table_axes if self.reads_table else indexing.dense_axes)
         return _non_finite(raw, self.dtype, self.value_name, position, walked, *notes)
 
 
@@ -92,7 +92,7 @@ class Bag(NamedTuple):
             return self.lookup.explain(raw)
         ids = math.prod(ids_shape)
         if raw.offence == offences.BAD_SCALE:
-            return _non_finite(raw, dtype, "per_sample_weights", _unravel(raw.position, ids_shape), ids)
+            return _non_finite(raw, dtype, "per_sample_weights", unravel(raw.position, ids_shape), ids)
         if raw.offence != offences.BAD_OFFSET:
             return _overflow(raw, dtype, self.out_shape, "")
         if raw.position == 0:
@@ -109,10 +109,12 @@ class IndexScan(NamedTuple):
     index: IndexLayout  # type: ignore[assignment]
     valid: range
     dim: int | None
+    ignore_index: int | None = None
 
     def explain(self, raw: RawFault) -> Finding:
         shape = self.index.shape
-        return self.index.finding(raw, _unravel(raw.position, shape), math.prod(shape), "", self.valid, self.dim)
+        finding = self.index.finding(raw, unravel(raw.position, shape), math.prod(shape), "", self.valid, self.dim)
+        return finding._replace(ignore_index=self.ignore_index)
 
 
 class ValueScan(NamedTuple):
@@ -121,32 +123,33 @@ class ValueScan(NamedTuple):
     shape: Shape
 
     def explain(self, raw: RawFault) -> Finding:
-        return _non_finite(raw, self.dtype, self.name, _unravel(raw.position, self.shape), math.prod(self.shape))
+        return _non_finite(raw, self.dtype, self.name, unravel(raw.position, self.shape), math.prod(self.shape))
 
 
 def _non_finite(
     raw: RawFault, dtype: torch.dtype, name: str | None, position: Shape, total: int, *notes: str
 ) -> Finding:
     summary = f"{raw.count:,} of {total:,} values read {'is' if raw.count == 1 else 'are'} not finite"
-    return Finding(NonFiniteError, name or "", position, _value(raw, dtype), raw.count, total, "", (summary, *notes))
+    value = _value(raw, dtype)
+    return Finding(NonFiniteError, name or "", position, value, raw.count, total, "", (summary, *notes), dtype=dtype)
 
 
 def _overflow(raw: RawFault, dtype: torch.dtype, shape: Shape, axes: str) -> Finding:
-    total, position = math.prod(shape), _as_passed(_unravel(raw.position, shape), axes)
+    total, position = math.prod(shape), as_passed(unravel(raw.position, shape), axes)
     note = f"{raw.count:,} of {total:,} results became non-finite as the terms were combined, in {dtype}"
-    return Finding(NonFiniteError, "output", position, _value(raw, dtype), raw.count, total, "", (note,))
+    return Finding(NonFiniteError, "output", position, _value(raw, dtype), raw.count, total, "", (note,), dtype=dtype)
 
 
 def _value(raw: RawFault, dtype: torch.dtype) -> float | complex:
     return torch.frombuffer(bytearray(raw.value), dtype=dtype, count=1).item()
 
 
-def _as_passed(values: Shape, axes: str, broadcast: int = 0) -> Shape:
+def as_passed(values: Shape, axes: str, broadcast: int = 0) -> Shape:
     labelled = zip(values, axes.rjust(len(values), OWN), strict=True)
     return tuple(broadcast if axis == BROADCAST else value for value, axis in labelled if axis != ADDED)
 
 
-def _unravel(flat: int, shape: Sequence[int]) -> Shape:
+def unravel(flat: int, shape: Sequence[int]) -> Shape:
     position = []
     for size in reversed(shape):
         flat, coordinate = divmod(flat, size)

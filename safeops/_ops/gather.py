@@ -9,12 +9,13 @@ from torch import Tensor
 
 from safeops import _torch_internals
 from safeops._faults.settings import Check, Checks, Finite, OnFault
-from safeops._ops import arguments, destination, kernels, linear
+from safeops._ops import arguments, destination, kernels, linear, subscripts
 from safeops._ops.indexing import ADDED, Indexing, at_least_1d, broadcast
 
 _GATHER = Checks("gather", "index", "input")
 _INDEX_SELECT = Checks("index_select", "index", "input")
 _TAKE_ALONG_DIM = Checks("take_along_dim", "indices", "input")
+INDEX = Checks("index", None, "input")
 _NAMES = ("input", "index")
 
 
@@ -37,7 +38,7 @@ def gather(
         if index.numel():
             raise error
         index = index.new_empty([0] * (input.dim() or 1), dtype=torch.int64)
-    return _select(input, index, Indexing(dim), shape, sparse_grad, out, check)
+    return select(input, index, Indexing(dim), shape, sparse_grad, out, check)
 
 
 def index_select(
@@ -59,7 +60,7 @@ def index_select(
         shape[dim] = index.numel()
     elif index.numel() != 1:
         raise RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel()} value(s)")
-    return _select(input, index, Indexing(dim, 0), shape, False, out, check)
+    return select(input, index, Indexing(dim, 0), shape, False, out, check)
 
 
 def take_along_dim(
@@ -77,7 +78,7 @@ def take_along_dim(
     if indices.dtype != torch.int64:
         raise RuntimeError(f"take_along_dim(): dtype of indices should be Long but got {indices.dtype}")
     if dim is None:
-        return _select(input, indices, Indexing(0, 0, span=input.dim() or 1), (indices.numel(),), False, out, check)
+        return select(input, indices, Indexing(0, 0, span=input.dim() or 1), (indices.numel(),), False, out, check)
     if input.dim() != indices.dim():
         raise RuntimeError(
             "take_along_dim(): input and indices should have the same number of dimensions, but their shapes are "
@@ -98,10 +99,16 @@ def take_along_dim(
             f"apart from dimension {dim}"
         )
     indexing = Indexing(dim, index_axes=index_axes, table_axes=table_axes, wraps=True)
-    return _select(table, index, indexing, index.shape, False, out, check)
+    return select(table, index, indexing, index.shape, False, out, check)
 
 
-def _select(
+def index(input: Tensor, indices: subscripts.Indices, check: Check) -> Tensor:
+    """`input[i, :, j]`, for the guard and for converted modules."""
+    flat, indexing, check = subscripts.as_one_index(input, subscripts.validated(check.op, input, indices), check)
+    return linear.gather(input, flat, False, indexing, check)
+
+
+def select(
     table: Tensor,
     index: Tensor,
     indexing: Indexing,

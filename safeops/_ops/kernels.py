@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from safeops import _native
 from safeops._faults import ledger
-from safeops._faults.channel import channel
+from safeops._faults.channel import Explainer, channel
 from safeops._faults.settings import Check
 from safeops._ops import explain
 from safeops._ops.indexing import ROWS, Indexing
@@ -120,16 +120,29 @@ def scan_values(values: Tensor, check: Check) -> None:
 
 
 def scan_indices(
-    index: Tensor, copy: Tensor | None, low: int, size: int, ignores: bool, indexing: Indexing, check: Check
+    index: Tensor,
+    copy: Tensor | None,
+    low: int,
+    size: int,
+    ignores: bool,
+    indexing: Indexing,
+    check: Check,
+    dim: int | None = None,
 ) -> None:
     """`copy` gets each index, wrapped, or `indexing.skipped` for a bad one. With `ignores`, that is no offender."""
 
     def explainer() -> explain.IndexScan:
         valid = range(-size if indexing.wraps else low, low + size)
-        return explain.IndexScan(_layout(index, check), valid, None if copy is None else indexing.dim)
+        ignored = indexing.skipped if ignores else None
+        return explain.IndexScan(_layout(index, check), valid, dim if copy is None else indexing.dim, ignored)
 
     flags = (_C.WRAPS if indexing.wraps else 0) | (_C.EXCUSES_SKIPPED if ignores else 0)
     launch(_native.scan_indices, (index, copy, low, size, indexing.skipped), flags, check, explainer)
+
+
+def scan_codes(codes: Tensor, limit: int, excused: int, check: Check, explainer: Callable[[], Explainer]) -> None:
+    """For rules that have no kernel: the op turns its data into integers, of which [0, limit) and one more pass."""
+    launch(_native.scan_indices, (codes, None, 0, limit, excused), _C.EXCUSES_SKIPPED, check, explainer)
 
 
 def _layout(index: Tensor, check: Check) -> explain.IndexLayout:

@@ -11,7 +11,7 @@ from safeops import _native
 from safeops._faults import ledger, place
 from safeops._faults.channel import Call, Explainer, RawFault, channel
 from safeops._faults.fault import Site
-from safeops._faults.settings import Check
+from safeops._faults.settings import Check, interception
 
 _C = _native.library  # for its constants
 _NON_FINITE = _C.REJECTS_NAN | _C.REJECTS_INFINITY
@@ -35,7 +35,7 @@ def launch(
         channel.poll()
     if checked and (check.on_fault != "raise" or ledger.collectors):
         destination = ledger.destination_for(check.on_fault or "raise")
-        if destination != "raise":
+        if destination != "raise" and not interception.must_raise:
             call = Call(_site(check, args[0]), destination, explainer())
             route = channel.route(call)
             flags &= ~_C.SCANS_FIRST
@@ -60,4 +60,5 @@ def launch(
 
 
 def _site(check: Check, tensor: torch.Tensor) -> Site:
-    return Site(check.op, check.index_name or check.value_name, check.phase, place.resolve(check.place), tensor.device)
+    phase = interception.phase if check.phase == "forward" else check.phase
+    return Site(check.op, check.index_name or check.value_name, phase, place.resolve(check.place), tensor.device)

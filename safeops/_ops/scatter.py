@@ -95,13 +95,13 @@ def scatter_reduce(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.scatter_reduce`, checking each index, each term and each result."""
-    update = _reduction(input, dim, index, src, reduce, _SCATTER_REDUCE.under(on_fault, finite))
+    update = reduction(input, dim, index, src, reduce, _SCATTER_REDUCE.under(on_fault, finite))
     if include_self and reduce != "mean":
         return apply(input, update, out)
     if out is None:
-        return _reduced_with_counts(input, update, reduce == "mean", include_self)
+        return reduced_with_counts(input, update, reduce == "mean", include_self)
     destination.prepare_out(update.check.op, out, input.shape, input, index, src)
-    return out.copy_(_reduced_with_counts(input, update, reduce == "mean", include_self))
+    return out.copy_(reduced_with_counts(input, update, reduce == "mean", include_self))
 
 
 def scatter_reduce_(
@@ -116,10 +116,10 @@ def scatter_reduce_(
     finite: Finite | None = None,
 ) -> Tensor:
     """`input.scatter_reduce_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
-    update = _reduction(input, dim, index, src, reduce, _SCATTER_REDUCE.under(on_fault, finite))
+    update = reduction(input, dim, index, src, reduce, _SCATTER_REDUCE.under(on_fault, finite))
     if include_self and reduce != "mean":
         return apply_in_place(input, update)
-    result = _reduced_with_counts(
+    result = reduced_with_counts(
         input if update.action.endswith("sum") else input.clone(), update, reduce == "mean", include_self
     )
     return destination.overwrite(update.check.op, input, result, index, src)
@@ -142,7 +142,7 @@ def one_hot(
     return linear.accumulate(index.new_ones(()).expand(index.shape), index, shape, "assign", indexing, check)
 
 
-def _reduction(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, check: Check) -> Update:
+def reduction(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, check: Check) -> Update:
     arguments.require_tensors(check.op, ("input", "index", "src"), input, index, src)
     if reduce not in _REDUCTIONS:
         raise RuntimeError(
@@ -154,7 +154,7 @@ def _reduction(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str,
     return _by_element(input, dim, index, src, action, check)
 
 
-def _reduced_with_counts(input: Tensor, update: Update, is_mean: bool, include_self: bool) -> Tensor:
+def reduced_with_counts(input: Tensor, update: Update, is_mean: bool, include_self: bool) -> Tensor:
     index, source, action, _, indexing, check = update.fitted()
     table = at_least_1d(input)[0]
     if not action.endswith("sum"):

@@ -1,0 +1,45 @@
+"""What was found, and where."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from safeops._faults.errors import CallSite, SafeOpsError
+from safeops._faults.place import Place
+
+
+class Finding(NamedTuple):
+    """What an op found, in its own terms."""
+
+    kind: type[SafeOpsError]
+    argument: str
+    position: tuple[int, ...]
+    value: int | float | complex
+    count: int  # type: ignore[assignment]
+    total: int
+    complaint: str  # follows the value in the headline, such as "outside [0, 5)"
+    notes: tuple[str, ...]
+    valid: range | None = None
+    dim: int | None = None
+    lowest: int | None = None
+    highest: int | None = None
+    # Evidence for hints alone.
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    ignore_index: int | None = None
+
+
+class Site(NamedTuple):
+    """Faults of one site are merged while they wait."""
+
+    op: str
+    subject: str | None  # tells apart the kernels of one call
+    phase: str
+    place: Place
+    device: torch.device
+
+    @property
+    def call_site(self) -> CallSite | None:
+        return self.place.line and CallSite(self.place.line.filename, self.place.line.lineno)

@@ -1,0 +1,74 @@
+"""What the guard knows about one stock op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from safeops._faults.settings import Check
+from safeops._ops import arguments, kernels
+from safeops._ops.indexing import Indexing
+
+
+class Call(NamedTuple):
+    """One intercepted call."""
+
+    op: str  # as the user knows it
+    stock: Callable[..., Any]  # the kernel that was overridden
+    is_in_place: bool
+    on_fault: Any
+    finite: Any
+
+    def check(self, index_name: str | None, value_name: str | None = None) -> Check:
+        return Check(self.op, index_name, value_name, self.on_fault, self.finite)
+
+
+class Use(NamedTuple):
+    """An index that selects along one dimension of a table."""
+
+    name: str
+    index: Tensor  # type: ignore[assignment]
+    table: Tensor
+    dim: int | None  # None: the table is taken as flat
+    wraps: bool = False
+    ignored: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.table.numel() if self.dim is None else (self.table.shape or (1,))[self.dim]
+
+    @property
+    def is_unread(self) -> bool:
+        """Stock lets any index pass when there is nothing to move."""
+        return not self.index.numel() or (not self.table.numel() and self.size > 0)
+
+    def scan(self, call: Call) -> None:
+        if self.index.dtype in arguments.INDEX_DTYPES:  # stock refuses the rest by itself
+            dim = (self.dim or 0) % max(self.table.dim(), 1)
+            indexing = Indexing(dim, skipped=-1 if self.ignored is None else self.ignored, wraps=self.wraps)
+            ignores = self.ignored is not None
+            kernels.scan_indices(self.index, None, 0, self.size, ignores, indexing, call.check(self.name), dim=dim)
+
+
+def no_uses(*_: object, **__: object) -> Iterable[Use]:
+    return ()
+
+
+class Rule(NamedTuple):
+    """Each callable takes the arguments of the aten op; all but `uses` take a Call before them.
+
+    With the default options the guard scans `uses`, or calls `inspect`, and then lets stock compute:
+    results are stock's, bit for bit. With any other options `stand_in` computes, since it can go on
+    past a fault, never waits, and sees the values.
+    """
+
+    op: str
+    aten_names: tuple[str, ...]  # every overload of each is covered
+    uses: Callable[..., Iterable[Use]]
+    stand_in: Callable[..., Any]
+    inspect: Callable[..., object] | None = None
+    calls_stock: bool = False  # `stand_in` hands stock harmless arguments, and `out=` with them
+    always_stands_in: bool = False  # it is exact, and no slower than a scan
+    is_lookup: bool = False  # `finite="auto"` checks its values

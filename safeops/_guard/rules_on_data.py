@@ -1,0 +1,139 @@
+"""The stock ops that assert on something other than an index: probabilities, and the size of a mask."""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from safeops._faults.channel import RawFault
+from safeops._faults.errors import InvalidValueError
+from safeops._faults.finding import Finding
+from safeops._guard.rule import Call, Rule, no_uses
+from safeops._ops import kernels
+from safeops._ops.explain import Shape, as_passed, unravel
+from safeops._ops.indexing import broadcast
+
+
+class _Probabilities(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    complaint: str
+
+    def explain(self, raw: RawFault) -> Finding:
+        integer, real = "qd" if self.dtype == torch.float64 else "if"
+        (value,), total = struct.unpack(real, struct.pack(integer, raw.index)), math.prod(self.shape)
+        note = f"{raw.count:,} of {total:,} values {'is' if raw.count == 1 else 'are'} invalid"
+        position = unravel(raw.position, self.shape)
+        return Finding(
+            InvalidValueError, self.name, position, value, raw.count, total, self.complaint, (note,), dtype=self.dtype
+        )
+
+
+def _scan_probabilities(call: Call, name: str, values: Tensor, at_most_one: bool) -> None:
+    """Floats that are not negative order as their bits do, so the index scan can do this. It excuses -0.0."""
+    if not values.is_floating_point():
+        raise TypeError(f"{call.op}(): {name} must be floating point")
+    is_double = values.dtype == torch.float64
+    integer, real = "qd" if is_double else "if"
+    bits = values.detach().view(torch.int64) if is_double else values.detach().float().view(torch.int32)
+    (limit,) = struct.unpack(integer, struct.pack(real, 1.0 if at_most_one else math.inf))
+    complaint = "outside [0, 1]" if at_most_one else "but a probability must be finite and not negative"
+    explainer = _Probabilities(name, values.dtype, values.shape, complaint)
+    kernels.scan_codes(bits, limit + at_most_one, torch.iinfo(bits.dtype).min, call.check(name), lambda: explainer)
+
+
+class _EmptyRows(NamedTuple):
+    shape: Shape
+
+    def explain(self, raw: RawFault) -> Finding:
+        rows, position = math.prod(self.shape[:-1]), (*unravel(raw.position, self.shape[:-1]), 0)
+        note = f"{raw.count:,} of {rows:,} rows {'has' if raw.count == 1 else 'have'} nothing to draw"
+        return Finding(InvalidValueError, "input", position, 0.0, raw.count, rows, "as is the rest of its row", (note,))
+
+
+def _inspect_multinomial(call: Call, input: Tensor, *_: object, **__: object) -> None:
+    if input.dim() not in (1, 2) or not input.numel():
+        raise RuntimeError("multinomial(): input must have one or two dimensions, and not be empty")
+    _scan_probabilities(call, "input", input, at_most_one=False)
+    is_empty = (input == 0).all(-1).int()
+    kernels.scan_codes(is_empty, 1, 0, call.check("input rows"), lambda: _EmptyRows(input.shape))
+
+
+def _multinomial(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Past a fault, an invalid entry is never drawn, and a row with nothing left is uniform."""
+    _inspect_multinomial(call, input)
+    weights = torch.where((input >= 0) & (input < math.inf), input.detach(), 0)
+    return call.stock(weights.masked_fill((weights == 0).all(-1, keepdim=True), 1), *args, **kwargs)
+
+
+def _inspect_binary_cross_entropy(call: Call, input: Tensor, target: Tensor, *_: object) -> None:
+    _scan_probabilities(call, "input", input, at_most_one=True)
+    _scan_probabilities(call, "target", target, at_most_one=True)
+
+
+def _binary_cross_entropy(call: Call, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Past a fault, an invalid pair adds no loss and gets no gradient."""
+    if input.shape != target.shape:
+        raise RuntimeError("binary_cross_entropy(): input and target differ in shape")
+    _inspect_binary_cross_entropy(call, input, target)
+    is_valid = (input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)
+    return call.stock(torch.where(is_valid, input, 0), torch.where(is_valid, target, 0), *args, **kwargs)
+
+
+class _MaskTooLarge(NamedTuple):
+    shape: Shape
+    axes: str
+    available: int
+
+    def explain(self, raw: RawFault) -> Finding:
+        position, selected = as_passed(unravel(raw.position, self.shape), self.axes), self.available + raw.count
+        note = f"the mask selects {selected:,} elements, and source has {self.available:,}"
+        return Finding(
+            InvalidValueError, "mask", position, True, raw.count, selected, "but source has run out by then", (note,)
+        )
+
+
+def _fitting_mask(call: Call, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The mask, without the elements that `source` has nothing left for. Those are reported."""
+    if mask.dtype != torch.bool:
+        raise RuntimeError("masked_scatter(): the mask must be boolean")
+    mask, axes = broadcast(mask, torch.broadcast_shapes(input.shape, mask.shape))
+    is_late = mask & (mask.reshape(-1).cumsum(0) > source.numel()).view(mask.shape)
+    explainer = _MaskTooLarge(mask.shape, axes, source.numel())
+    kernels.scan_codes(is_late.int(), 1, 0, call.check("mask"), lambda: explainer)
+    return mask & ~is_late
+
+
+def _inspect_masked_scatter(call: Call, input: Tensor, mask: Tensor, source: Tensor) -> None:
+    if mask.expand(torch.broadcast_shapes(input.shape, mask.shape)).count_nonzero() > source.numel():
+        _fitting_mask(call, input, mask, source)
+
+
+def _masked_scatter(call: Call, input: Tensor, mask: Tensor, source: Tensor, **out: Tensor) -> Any:
+    return call.stock(input, _fitting_mask(call, input, mask, source), source, **out)
+
+
+RULES = (
+    Rule("multinomial", ("multinomial",), no_uses, _multinomial, _inspect_multinomial, calls_stock=True),
+    Rule(
+        "binary_cross_entropy",
+        ("binary_cross_entropy",),
+        no_uses,
+        _binary_cross_entropy,
+        _inspect_binary_cross_entropy,
+        calls_stock=True,
+    ),
+    Rule(
+        "masked_scatter",
+        ("masked_scatter", "masked_scatter_"),
+        no_uses,
+        _masked_scatter,
+        _inspect_masked_scatter,
+        calls_stock=True,
+    ),
+)

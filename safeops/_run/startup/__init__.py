@@ -1,0 +1,1 @@
+"""`safeops run` puts this folder on PYTHONPATH."""
