@@ -136,18 +136,22 @@ class _CheckedLookups(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, options = kwargs or {}, {"on_fault": self.on_fault, "finite": self.finite}
-        if func is F.embedding:
-            return embedding(*args, **kwargs, **options)
-        if func is F.embedding_bag:
-            return embedding_bag(*args, **kwargs, **options)
-        if func is torch.embedding:
-            return _aten_embedding(*args, **kwargs, **options)
-        if func is torch.index_select or func is Tensor.index_select:
-            return gather.index_select(*args, **kwargs, **options)
+        kwargs = kwargs or {}
+        if checked := _checked_function(func):
+            return checked(*args, **kwargs, on_fault=self.on_fault, finite=self.finite)
         if func is Tensor.__getitem__ and (indices := subscripts.of_key(args[0], args[1])):
             return gather.index(args[0], indices, gather.INDEX.under(self.on_fault, self.finite))
         return func(*args, **kwargs)
+
+
+def _checked_function(func: Callable[..., Any]) -> Callable[..., Tensor] | None:
+    if func is F.embedding:
+        return embedding
+    if func is F.embedding_bag:
+        return embedding_bag
+    if func is torch.embedding:
+        return _aten_embedding
+    return gather.index_select if func is torch.index_select or func is Tensor.index_select else None
 
 
 def _aten_embedding(

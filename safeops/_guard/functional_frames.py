@@ -39,12 +39,19 @@ def ids_as_passed(ids: Tensor) -> Tensor:
     offsets = frame.f_locals.get("offsets")
     if not isinstance(offsets, Tensor) or offsets.dim() != 1 or frame.f_locals["include_last_offset"]:
         return ids
-    held = [value for value in list(frame.f_back.f_locals.values()) if type(value) is Tensor]
+    held = _tensors_in(frame.f_back)
     if any(tensor is ids or tensor is offsets for tensor in held):
         return ids
-    for tensor in (*held, _torch_internals.base_of(ids)):
-        is_table = tensor is not None and tensor.dim() == 2 and not tensor.is_nested
-        if tensor is not None and is_table and tensor.shape[1] * len(offsets) == len(ids):
-            if _torch_internals.shares_storage(tensor, ids):
-                return ids.view(len(offsets), -1)
-    return ids
+    base = _torch_internals.base_of(ids)
+    tables = [tensor for tensor in (held if base is None else [base, *held]) if tensor.dim() == 2]
+    is_flattened = any(
+        table.shape[1] * len(offsets) == len(ids) and _torch_internals.shares_storage(table, ids) for table in tables
+    )
+    return ids.view(len(offsets), -1) if is_flattened else ids
+
+
+def _tensors_in(frame: FrameType) -> list[Tensor]:
+    """Its variables, and its `*args`."""
+    variables = list(frame.f_locals.values())
+    variables += [item for value in variables if type(value) is tuple and len(value) < 16 for item in value]
+    return [value for value in variables if type(value) is Tensor and not value.is_nested]

@@ -17,7 +17,7 @@ _BAG_MODES = ("sum", "mean", "max")
 
 
 def _rows(weight: Tensor, ids: Tensor, *_: object, **__: object) -> Iterable[Use]:
-    return [Use("input", ids, weight, 0)]
+    return [Use("input", ids, weight, 0)] if weight.dim() == 2 else []
 
 
 def _embedding(

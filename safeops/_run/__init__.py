@@ -14,6 +14,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
+from safeops._faults.blocks import configure
+from safeops._guard import overrides
+
 _HERE = Path(__file__).resolve().parent
 
 
@@ -22,10 +27,8 @@ def run(program: Sequence[str], options: dict[str, str], eager: bool) -> NoRetur
     if sys.flags.ignore_environment or sys.flags.no_site:
         sys.exit("safeops run: Python's -I, -E and -S keep the guard from loading; run without them")
     environment = dict(os.environ)
-    environment["SAFEOPS_RUN"] = json.dumps({"options": options, "home": str(_HERE.parents[1])})
+    environment["SAFEOPS_RUN"] = json.dumps({"options": options, "eager": eager, "home": str(_HERE.parents[1])})
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_HERE / "startup"), os.environ.get("PYTHONPATH")]))
-    if eager:
-        environment["TORCH_COMPILE_DISABLE"] = "1"
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *program], environment)
@@ -40,9 +43,8 @@ def _interpreter_flags() -> list[str]:
     return flags if fused == "-" else [*flags, fused]
 
 
-def guard_this_process(options: dict[str, str]) -> None:
-    from safeops._faults.blocks import configure
-    from safeops._guard import overrides
-
+def guard_this_process(options: dict[str, str], eager: bool) -> None:
+    if eager:
+        torch.compiler.set_stance("force_eager")  # TORCH_COMPILE_DISABLE would make fullgraph=True fail
     configure(**options)
     overrides.switch_on(__name__)

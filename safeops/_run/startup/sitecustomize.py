@@ -40,7 +40,7 @@ class _Loader:
         self._loader.exec_module(module)
         if module.__name__ == "safeops":
             sys.meta_path.remove(_FINDER)
-            importlib.import_module("safeops._run").guard_this_process(_REQUEST["options"])
+            importlib.import_module("safeops._run").guard_this_process(_REQUEST["options"], _REQUEST["eager"])
         elif "safeops" not in sys.modules:  # if it is there, it is what imported torch
             try:
                 importlib.import_module("safeops")
