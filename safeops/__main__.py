@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 import sys
 
 
@@ -38,9 +39,13 @@ def main() -> None:
         if not (arguments.module or arguments.script):
             run_parser.error("name a script, or a module with -m")
         # From argv itself, because argparse drops a "--" that is the program's own.
-        program = sys.argv[sys.argv.index("-m", 2) :] if arguments.module else _script_and_arguments(arguments.script)
+        program = _from_dash_m() if arguments.module else _script_and_arguments(arguments.script)
         options = {name: value for name in ("on_fault", "finite") if (value := getattr(arguments, name))}
         importlib.import_module("safeops._run").run(program, options, arguments.eager)
+
+
+def _from_dash_m() -> list[str]:
+    return list(itertools.dropwhile(lambda word: not word.startswith("-m"), sys.argv[2:]))
 
 
 def _script_and_arguments(rest: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from safeops import nn
-from safeops._faults.settings import Finite, OnFault, validated
+from safeops._faults.settings import Finite, OnFault, settings, validated
 from safeops._ops import gather, subscripts
 from safeops._ops.embedding import embedding
 from safeops._ops.embedding_bag import embedding_bag
@@ -103,10 +104,12 @@ def _checked_class(original: Any) -> type:
     if original in _OURS:
         return _OURS[original]
 
-    @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _CheckedLookups(self._safeops_on_fault, self._safeops_finite):
+        with _CheckedLookups(self, self._safeops_on_fault, self._safeops_finite):
             return original.forward(self, *args, **kwargs)
+
+    # Not functools.wraps: TorchScript would follow that to the original, and compile it unchecked.
+    forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _new_checked, (original,), self.__getstate__()
@@ -129,29 +132,50 @@ def _new_checked(original: type) -> object:
 class _CheckedLookups(TorchFunctionMode):
     """On while a subclass's own forward runs, which may look rows up in any of these ways."""
 
-    def __init__(self, on_fault: OnFault | None, finite: Finite | None) -> None:
+    def __init__(self, module: Module, on_fault: OnFault | None, finite: Finite | None) -> None:
         super().__init__()
-        self.on_fault, self.finite = on_fault, finite
+        self.module, self.on_fault, self.finite = module, on_fault, finite
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if checked := _checked_function(func):
-            return checked(*args, **kwargs, on_fault=self.on_fault, finite=self.finite)
-        if func is Tensor.__getitem__ and (indices := subscripts.of_key(args[0], args[1])):
-            return gather.index(args[0], indices, gather.INDEX.under(self.on_fault, self.finite))
+        if lookup := _checked_lookup(func):
+            return lookup(*args, **kwargs, on_fault=self.on_fault, finite=self.finite)
+        if (select := _checked_selection(func)) and args and _is_dense(args[0]):
+            # Anything but the table itself may be a mask, as under the guard.
+            finite = self.finite or settings.finite
+            is_table = args[0] is next(self.module.parameters(recurse=False), None)
+            finite = "off" if finite == "auto" and not is_table else finite
+            return select(*args, **kwargs, on_fault=self.on_fault, finite=finite)
         return func(*args, **kwargs)
 
 
-def _checked_function(func: Callable[..., Any]) -> Callable[..., Tensor] | None:
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def _checked_lookup(func: Callable[..., Any]) -> Callable[..., Tensor] | None:
     if func is F.embedding:
         return embedding
     if func is F.embedding_bag:
         return embedding_bag
-    if func is torch.embedding:
-        return _aten_embedding
-    return gather.index_select if func is torch.index_select or func is Tensor.index_select else None
+    return _aten_embedding if func is torch.embedding else None
+
+
+def _checked_selection(func: Callable[..., Any]) -> Callable[..., Tensor] | None:
+    if func is torch.index_select or func is Tensor.index_select:
+        return gather.index_select
+    if func is torch.gather or func is Tensor.gather:
+        return gather.gather
+    return _subscript if func is Tensor.__getitem__ else None
+
+
+def _subscript(input: Tensor, key: Any, on_fault: OnFault | None, finite: Finite | None) -> Tensor:
+    view, indices = subscripts.split_key(input, key)
+    if not indices:
+        return input[key]
+    return gather.index(input[view], indices, gather.INDEX.under(on_fault, finite))  # type: ignore[index]
 
 
 def _aten_embedding(

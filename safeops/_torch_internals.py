@@ -126,6 +126,8 @@ def restart_scaler_step(scaler: Any) -> None:
 
 no_torch_function = torch._C.DisableTorchFunction
 no_dispatch_modes: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableTorchDispatch
+is_batched = torch._C._functorch.is_batchedtensor
+in_transform = _transforms_are_active
 _KEY = torch._C.DispatchKey
 _UNREAL_KEYS = (_KEY.FuncTorchDynamicLayerBackMode, _KEY.Functionalize, _KEY.ZeroTensor)
 _UNREAL_BITS = functools.reduce(int.__or__, (torch._C.DispatchKeySet(key).raw_repr() for key in _UNREAL_KEYS))
@@ -139,8 +141,31 @@ def aten_overloads(name: str) -> list[Any]:
     return [op for op in ops if torch._C._dispatch_has_kernel(op.name()) and "dimname" not in op.name()]
 
 
-def has_kernel(op: Any, key: str) -> bool:
-    return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key))
+def kernels_of(op: Any, keys: Sequence[str]) -> list[tuple[str, Callable[..., Any]]]:
+    """Those of `keys` that it has a kernel for, each with that kernel; or else its one composite kernel."""
+    composite = "CompositeImplicitAutograd"
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+        return [(composite, torch.library.get_kernel(op, "CPU").call_boxed)]
+    present = [key for key in keys if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)]
+    return [(key, torch.library.get_kernel(op, key).call_boxed) for key in present]
+
+
+def is_above_autograd(keys: Any) -> bool:
+    return bool(keys.has(_KEY.AutogradCPU) or keys.has(_KEY.AutogradCUDA))
+
+
+def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def outside_transforms() -> Any:
+    """A context manager."""
+    included = torch._C._dispatch_tls_local_include_set()
+    for key in (_KEY.FuncTorchDynamicLayerFrontMode, _KEY.FuncTorchDynamicLayerBackMode, _KEY.FuncTorchVmapMode):
+        included = included.remove(key)
+    return torch._C._ForceDispatchKeyGuard(included, torch._C._dispatch_tls_local_exclude_set())
 
 
 def permanent_library(namespace: str) -> torch.library.Library:
@@ -167,14 +192,14 @@ def is_traced() -> bool:
 
 def are_real(keys: Any, tensors: Iterable[torch.Tensor]) -> bool:
     """Whether a kernel that was called with these dispatch keys holds dense tensors whose memory is their own."""
-    if keys.raw_repr() & _UNREAL_BITS or is_traced():
+    return not (keys.raw_repr() & _UNREAL_BITS or is_traced()) and all(map(is_real, tensors))
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in _PLAIN_TYPES and torch._C._dispatch_keys(tensor).has(_KEY.Python):
         return False
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES and torch._C._dispatch_keys(tensor).has(_KEY.Python):
-            return False
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-            return False
-    return True
+    is_dense = tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
+    return is_dense and (tensor.is_cpu or tensor.is_cuda) and not torch._is_functional_tensor(tensor)
 
 
 def saved_tensors_are_hooked() -> bool:

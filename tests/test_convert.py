@@ -27,6 +27,12 @@ class Subscripted(nn.Embedding):
         return self.weight[ids] + self.weight[:1]
 
 
+class Sliced(nn.Embedding):
+    def forward(self, ids):
+        mask = torch.zeros(6, device=ids.device).log()
+        return self.weight[None, ids, ..., :4][0] + mask[ids % 6].exp()[..., None]
+
+
 class Selected(nn.Embedding):
     def forward(self, ids):
         return self.weight.index_select(0, ids.flatten()).view(*ids.shape, -1)
@@ -41,7 +47,7 @@ class ScaledBag(nn.EmbeddingBag):
         return super().forward(ids) * 3
 
 
-KINDS = [nn.Embedding, nn.EmbeddingBag, Scaled, Offset, Subscripted, Selected, Inherited, ScaledBag]
+KINDS = [nn.Embedding, nn.EmbeddingBag, Scaled, Offset, Subscripted, Sliced, Selected, Inherited, ScaledBag]
 
 
 class Tied(nn.Module):
@@ -132,6 +138,21 @@ def test_a_parametrized_table():
     parametrize.remove_parametrizations(model.table, "weight")
     assert fault_of(model, good() * 2).module == "table"
     assert type(safeops.revert(model).table) is nn.Embedding
+
+
+def test_tensors_that_we_do_not_take_go_to_stock():
+    class Sparse(nn.Embedding):
+        def forward(self, ids):
+            return self.weight.to_sparse().index_select(0, ids).to_dense()
+
+    table = Sparse(3, 2)
+    assert_equal(safeops.convert(table)(torch.tensor([2])), table.weight[2:])
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchscript_refuses_rather_than_drop_the_checks():
+    with pytest.raises(torch.jit.frontend.NotSupportedError):
+        torch.jit.script(safeops.convert(Subscripted(3, 2)))
 
 
 def test_revert_leaves_modules_that_were_built_checked():

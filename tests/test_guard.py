@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import safeops
-from safeops._guard import inductor, overrides
+from safeops._guard import inductor, intercept
 from tests.support import assert_equal, fault_of, fields, next_line, on_another_thread, pending, run_script
 
 
@@ -143,7 +143,7 @@ def test_under_capture_it_uses_the_ops_that_can_go_on_past_a_fault():
     x, i = torch.ones(3, requires_grad=True), torch.tensor([2])
     with safeops.guard():
         assert x[i].grad_fn.name() == "IndexBackward0"
-        with mock.patch.object(overrides, "_is_capturing", return_value=True):
+        with mock.patch.object(intercept, "_is_capturing", return_value=True):
             assert x[i].grad_fn.name() == "SafeopsGatherBackward"
 
 
@@ -234,3 +234,24 @@ def test_a_fault_stays_pending_if_the_block_ends_in_another_error():
         bad_lookup()
         raise KeyError
     assert pending().op == "index"
+
+
+def test_having_been_entered_it_changes_no_graph():
+    result = run_script("""
+        import torch, torch.nn.functional as F, safeops
+
+        class Model(torch.nn.Module):
+            def forward(self, x, i):
+                return F.cross_entropy(x.take_along_dim(i[None], 1), i[:1]), F.one_hot(i, 3), F.embedding_bag(i[None], x)
+
+        def ops():
+            program = torch.export.export(Model(), (torch.ones(3, 3)[:1], torch.zeros(3, dtype=torch.long)))
+            return [node.target for node in program.run_decompositions().graph.nodes]
+
+        with safeops.guard():
+            guarded = ops()
+        print(*ops(), ops() == guarded)
+    """)
+    assert result.stdout.endswith("True\n"), result.stderr
+    assert not [op for op in ("cross_entropy", "one_hot", "take_along_dim", "bag.padding_idx") if op in result.stdout]
+    assert "_assert_async" in result.stdout  # stock's own check of one_hot

@@ -255,7 +255,7 @@ def test_multinomial_with_nothing_to_draw(device):
 def test_multinomial_draws_as_stock_does(on_fault, device):
     def draws():
         torch.manual_seed(3)
-        return [torch.rand(4, 9, device=device).multinomial(3, replacement) for replacement in (False, True)]
+        return [torch.rand(9, 4, device=device).t().multinomial(3, replacement) for replacement in (False, True)]
 
     expected = draws()
     with safeops.guard(on_fault=on_fault):
@@ -299,3 +299,39 @@ def test_a_bag_input_is_reported_in_the_shape_that_was_passed(device):
         assert fault_of(lambda: F.embedding_bag(ids, x)).position == (1, 0)
         flat, offsets = ids.view(-1), ids.new_tensor([0, 3])
         assert fault_of(F.embedding_bag, flat, x, offsets).position == (2,)
+
+
+@pytest.mark.parametrize("value", [-INF, NAN])
+def test_a_scalar_through_a_mask_is_no_fault(value, device):
+    x = torch.arange(3.0, device=device)
+    with safeops.guard(finite="all"):
+        x[x > 1] = value
+    assert repr(x.tolist()) == repr([0.0, 1.0, value])
+
+
+def test_what_stock_hides_inside_transforms(device):
+    tables, ids = torch.arange(8.0, device=device).view(2, 4, 1), torch.tensor([[0, 4], [1, 1]], device=device)
+    scores = torch.zeros(2, 4, device=device)
+    calls = {
+        "embedding": lambda: torch.func.vmap(F.embedding)(ids, tables),
+        "one_hot": lambda: torch.func.vmap(lambda row: F.one_hot(row, 4))(ids),
+        "cross_entropy": lambda: torch.func.grad(F.cross_entropy)(scores, ids[0]),
+        "take_along_dim": lambda: torch.func.grad(lambda x: x.take_along_dim(ids, 1).sum())(scores),
+    }
+    with safeops.guard():
+        assert [fields(fault_of(call), "op", "value") for call in calls.values()] == [(op, 4) for op in calls]
+        with safeops.collect() as faults:
+            rows = [call() for call in calls.values()][0]
+    assert rows.flatten().tolist() == [0, 0, 5, 5]
+    assert {"embedding", "one_hot", "nll_loss", "take_along_dim"} <= {fault.op for fault in faults}
+
+
+def test_going_on_where_stock_autograd_saved_the_bad_data(device):
+    x = torch.tensor([0.5, NAN, 0.5], device=device, requires_grad=True)
+    everywhere = torch.ones(3, dtype=torch.bool, device=device)
+    with safeops.guard(), safeops.collect() as faults, torch.autograd.graph.save_on_cpu():
+        loss = F.binary_cross_entropy(x, everywhere.float(), reduction="sum")
+        (loss + x.new_zeros(3).masked_scatter(everywhere, x[:1]).sum()).backward()
+        x.take_along_dim(torch.tensor([7], device=device), 0)
+    assert x.grad.tolist() == [-1, 0, -2]
+    assert [fault.op for fault in faults] == ["binary_cross_entropy", "masked_scatter", "take_along_dim"]

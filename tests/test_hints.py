@@ -134,6 +134,7 @@ RULES = {
         [
             lambda: lookup([5, 90000], 50257),
             lambda: lookup([0, 2], 2),
+            lambda: lookup([5, 943], 943, "user_emb"),
             lambda: lookup([[100]], 100),
             lambda: lookup([0, 16], 16, "token_type_embeddings"),
             lambda: lookup([3, -2, 100], 100),
@@ -145,11 +146,14 @@ RULES = {
             lambda: lookup([[1030]], 1024, "wpe"),
             lambda: lookup(torch.arange(1020, 1030)[None], 1024),
             lambda: cache_step(8),
+            lambda: torch.zeros(1, 2, 8, 4).__setitem__((slice(None), slice(None), torch.tensor([8])), 1),
         ],
         [
             lambda: lookup([[7, 9, 32]], 32),
             lambda: lookup([[32, 35, 33, 34, 1]], 32),
             lambda: lookup([[40]], 32, "post_embedding"),
+            lambda: lookup([[4000]], 1000, "positive_items"),
+            lambda: lookup([[40]], 17, "pos_tag_emb"),
             lambda: cache_step(11),
             lambda: classify([0, 1, 2, 3, 4, 5, 6], 5),
         ],
@@ -158,13 +162,24 @@ RULES = {
         [lambda: F.one_hot(torch.tensor([1, 2, 3]), 3)],
         [lambda: classify([1, 5, 6], 5), lambda: pick(10)],
     ),
+    "ids run from 1": ([lambda: lookup([4, 31], 31, "day_of_month")], [lambda: lookup([4, 33], 31, "day_of_month")]),
     "likely marks": (
         [lambda: classify([255, 0], 21, ignore_index=-1), lambda: lookup([-1, 3, -1], 9)],
-        [lambda: classify([-1, -2], 5), lambda: classify([255], 255), lambda: pick(255)],
+        [
+            lambda: classify([-1, -2], 5),
+            lambda: classify([255], 255),
+            lambda: pick(255),
+            lambda: lookup([255, 255], 250, "tok"),
+        ],
     ),
     "int16": (
         [lambda: lookup(torch.tensor([5, 40000, 50000]).short().long(), 50257)],
-        [lambda: lookup([-20000], 30000), lambda: lookup([-40000], 50257), lambda: lookup([-5], 50257)],
+        [
+            lambda: lookup([-20000], 30000),
+            lambda: lookup([-40000], 50257),
+            lambda: lookup([-5], 50257),
+            lambda: lookup([1, -200], 151936),
+        ],
     ),
     "cast to an integer": (
         [lambda: pick(2**63 - 1), lambda: pick(1, -(2**31) + 1)],
@@ -181,8 +196,13 @@ RULES = {
         [lambda: pick(1_000_000_007), lambda: pick(1_700_000_000_000), lambda: pick(4096)],
     ),
     "raw node ids": (
-        [lambda: aggregate([0, 90210], 100), lambda: torch.zeros(5, 2).index_select(0, torch.tensor([800]))],
-        [lambda: aggregate([0, 100], 100), lambda: aggregate([-7, 900], 100), lambda: lookup([900], 100)],
+        [lambda: aggregate([0, 90210], 100), lambda: torch.zeros(5, 2).index_select(0, torch.tensor([800, *[0] * 11]))],
+        [
+            lambda: aggregate([0, 100], 100),
+            lambda: aggregate([-7, 900], 100),
+            lambda: lookup([900], 100),
+            lambda: torch.zeros(4, 2).index_select(0, torch.tensor([1, 30])),
+        ],
     ),
     "float16": (
         [lambda: gather_of(INF, torch.half)],

@@ -35,7 +35,7 @@ def test_the_program_sees_nothing_of_it(script, tmp_path):
 
 def test_a_fault_ends_it_at_the_programs_line(script, tmp_path):
     script(f"import sys, torch\nprint(sys.argv[1:])\n{BAD_CALL}\n")
-    result = run_python("-um", "safeops", "run", "-m", "train", "-m", "--help", PYTHONPATH=f"{ROOT}:{tmp_path}")
+    result = run_python("-um", "safeops", "run", "-mtrain", "-m", "--help", PYTHONPATH=f"{ROOT}:{tmp_path}")
     assert (result.returncode, result.stdout) == (1, "['-m', '--help']\n")
     assert "safeops.OutOfBoundsError: index: indices[0][0] is 5, outside [-3, 3), on cpu" in result.stderr
     assert "train.py:3 in <module>" in result.stderr

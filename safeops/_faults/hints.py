@@ -18,8 +18,9 @@ _LABEL_OPS = ("cross_entropy", "nll_loss", "one_hot")
 _SENTINELS = {-1: "missing or padded entries", -100: "labels to ignore", 255: "unlabelled pixels"}
 _CAST_RESULTS = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)
 _VOCABULARY = 5_000  # with this many classes or more, they are tokens
-_POSITION_TABLE = re.compile(r"wpe|(?<![a-z])pos(?!t)", re.IGNORECASE)
-_OTHER_TABLE = re.compile(r"type|segment", re.IGNORECASE)
+_POSITION_TABLE = re.compile(r"wpe|position|(?<![a-z])pos_?(emb|enc)", re.IGNORECASE)
+_ENTITY_TABLE = re.compile(r"user|item|movie|product|class|label|categor|day|month|hour|week", re.IGNORECASE)
+_OTHER_TABLE = re.compile(r"type|segment|tag", re.IGNORECASE)
 _TOKEN_TABLE = re.compile(r"wte|tok|word|shared", re.IGNORECASE)
 
 
@@ -55,7 +56,8 @@ def _sentinel(bad: _BadIndices) -> str | None:
     value, ignored = bad.lowest, bad.finding.ignore_index
     if value != bad.highest or value not in _SENTINELS or value == bad.size:
         return None
-    if value == 255 and bad.finding.count == 1 and bad.op not in (*_LOOKUPS, *_LABEL_OPS):
+    is_lone = bad.finding.count == 1 and bad.op not in _LABEL_OPS
+    if value == 255 and (is_lone or bad.size > 240 or _TOKEN_TABLE.search(bad.table)):
         return None
     marks = f"{value} likely marks {_SENTINELS[value]}"
     if ignored is not None:
@@ -64,7 +66,8 @@ def _sentinel(bad: _BadIndices) -> str | None:
 
 
 def _int16_wrap(bad: _BadIndices) -> str | None:
-    if bad.lowest >= -(2**15) and bad.highest < 0 and bad.highest + 2**16 < bad.size:
+    # A small negative id is more likely a marker of some kind.
+    if -(2**15) <= bad.lowest < -1024 and bad.highest < 0 and bad.highest + 2**16 < bad.size:
         first = int(bad.finding.value.real)
         return f"likely the ids were stored as int16 and wrapped: {first} would be {first + 2**16}; use a wider dtype"
     return None
@@ -99,7 +102,7 @@ def _sequence_too_long(bad: _BadIndices) -> str | None:
     if bad.op in _LABEL_OPS or bad.lowest < bad.size or finding.value != bad.lowest or finding.count < length:
         return None
     is_named = bad.op == "embedding" and _POSITION_TABLE.search(bad.table)
-    is_cache_step = bad.op == "index_copy" and finding.total == 1 and bool(finding.dim)
+    is_cache_step = bad.op in ("index_copy", "index_put") and finding.total == 1 and finding.dim == 2  # (B, heads, T)
     column, columns = (finding.position[-1], finding.shape[-1]) if finding.position else (0, 1)
     # Positions count from 0, 1 or 2, or else carry on from a cache.
     counts_along = column >= 4 and 0 <= bad.size - column <= 2 and column + length <= columns
@@ -115,15 +118,19 @@ def _sequence_too_long(bad: _BadIndices) -> str | None:
 def _one_based_labels(bad: _BadIndices) -> str | None:
     if bad.op in _LABEL_OPS and bad.lowest == bad.highest == bad.size < _VOCABULARY:
         return f"likely the labels run from 1 to {bad.size}; subtract 1, or else give the model {bad.size + 1} classes"
+    if bad.op in _LOOKUPS and bad.lowest == bad.highest == bad.size and _ENTITY_TABLE.search(bad.table):
+        return f"likely the ids run from 1 to {bad.size}; subtract 1, or else give the table {bad.size + 1} rows"
     return None
 
 
 def _added_tokens(bad: _BadIndices) -> str | None:
     is_vocabulary = bad.size >= (_VOCABULARY if bad.op in _LABEL_OPS else 16) and bad.op in (*_LOOKUPS, *_LABEL_OPS)
-    if not is_vocabulary or _OTHER_TABLE.search(bad.table):
+    if not is_vocabulary or _OTHER_TABLE.search(bad.table) or _ENTITY_TABLE.search(bad.table):
         return None
     if bad.finding.count == bad.finding.total and not _TOKEN_TABLE.search(bad.table):
         return None  # one step of generation, where a position looks the same
+    if bad.op in _LABEL_OPS and bad.lowest == bad.highest == bad.size:
+        return f"likely the labels count from 1, or tokens were added and the {bad.size:,} outputs were not resized"
     if bad.size <= bad.lowest and bad.highest < bad.size + max(8, bad.size // 50):
         return (
             f"likely tokens were added and the table was not resized; it needs {bad.highest + 1:,} rows or more "
@@ -133,7 +140,9 @@ def _added_tokens(bad: _BadIndices) -> str | None:
 
 
 def _raw_node_ids(bad: _BadIndices) -> str | None:
-    is_graph_op = bad.op.startswith("scatter_") or bad.op in ("index_add", "index_reduce", "index_select")
+    is_graph_op = bad.op.startswith("scatter_") or bad.op in ("index_add", "index_reduce")
+    # Anything may select rows, but a list of edges is much longer than the nodes that it joins.
+    is_graph_op |= bad.op == "index_select" and bad.finding.total >= 2 * bad.size
     if is_graph_op and bad.finding.dim == 0 and bad.lowest >= bad.size and 2 * bad.size + 8 < bad.highest < 2**40:
         return (
             f"likely these are raw node ids, or those of a larger graph, and not rows 0 to {bad.size - 1:,}; "

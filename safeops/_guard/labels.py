@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safeops._guard.rule import Call, Rule, Use, no_uses
+from safeops._guard.rule import Call, Rule, Use, no_uses, table_of
 from safeops._ops import losses, scatter
 
 _IGNORED_BY_DEFAULT = -100
@@ -41,6 +41,10 @@ def _backward(call: Call, grad: Tensor, input: Tensor, target: Tensor, *rest: An
     return call.stock(grad, input, target, *rest, **outputs)
 
 
+def _classes(input: Tensor, num_classes: int = -1) -> Iterable[Use]:
+    return [Use("input", input, table_of(num_classes), 0)] if num_classes > 0 else []
+
+
 def _one_hot(call: Call, input: Tensor, num_classes: int = -1) -> Tensor:
     return scatter.one_hot(input, num_classes)
 
@@ -50,5 +54,5 @@ RULES = (
     Rule("nll_loss", ("nll_loss_nd",), _labels, _loss, always_stands_in=True),
     Rule("nll_loss", ("nll_loss_forward", "nll_loss2d_forward"), no_uses, _forward, always_stands_in=True),
     Rule("nll_loss", ("nll_loss_backward", "nll_loss2d_backward"), no_uses, _backward, always_stands_in=True),
-    Rule("one_hot", ("one_hot",), no_uses, _one_hot, always_stands_in=True),
+    Rule("one_hot", ("one_hot",), _classes, _one_hot, always_stands_in=True),
 )

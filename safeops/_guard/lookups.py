@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safeops._guard import functional_frames
-from safeops._guard.rule import Call, Rule, Use, no_uses
+from safeops._guard.rule import Call, Rule, Use, no_uses, table_of
 from safeops._ops import embedding, embedding_bag, scan
 from safeops._ops.indexing import ROWS, Indexing
 
@@ -41,7 +41,7 @@ def _renorm(call: Call, weight: Tensor, ids: Tensor, max_norm: float, norm_type:
 
 
 def _gradient_rows(grad: Tensor, ids: Tensor, rows: int, *_: object, **__: object) -> Iterable[Use]:
-    return [Use("input", ids, torch.empty((), device="cpu").expand(rows), 0)]
+    return [Use("input", ids, table_of(rows), 0)]
 
 
 def _gradient(sparse: bool) -> Rule:
@@ -98,6 +98,7 @@ def _inner_bag(call: Call, weight: Tensor, ids: Tensor, offsets: Tensor, *rest: 
 
 def _bag_backward(call: Call, grad: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Any:
     bags, sizes, winners, rows, by_frequency, mode, sparse, scales, padding_idx = (*rest, -1)[:9]
+    Use("input", ids, table_of(rows), 0).scan(call)
     ids, offsets, padding_row = _harmless_bags(ids, offsets, rows, padding_idx)
     options = (by_frequency, mode, sparse, scales, padding_row)
     gradient = call.stock(grad, ids, offsets, bags, sizes, winners, max(rows, padding_row + 1), *options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from safeops._guard.rule import Call, Rule, Use
@@ -63,6 +64,9 @@ def _index_put(
 ) -> Tensor:
     # Stock makes a tensor of the scalar in `x[i] = -inf`, and a scalar is no fault.
     is_scalar = not values.dim() and not values.requires_grad and not accumulate
+    if is_scalar and not _subscripts(input, indices):
+        stock = torch.ops.aten.index_put_ if call.is_in_place else torch.ops.aten.index_put
+        return stock(input, indices, values)  # type: ignore[no-any-return]
     check = call.check(None, None if is_scalar else "values")
     return index_put.put(input, indices, values, accumulate, call.is_in_place, check)
 
@@ -119,7 +123,7 @@ def _gather_sparse_backward(call: Call, input: Tensor, dim: int, index: Tensor, 
 RULES = (
     _ours(gather.gather),
     _ours(gather.index_select),
-    _ours(gather.take_along_dim, uses=_taken_along_dim),
+    _ours(gather.take_along_dim, uses=_taken_along_dim)._replace(stock_hides_faults=True),
     _ours(scatter.scatter, scatter.scatter_),
     _ours(scatter.scatter_add, scatter.scatter_add_),
     _ours(scatter.scatter_reduce, scatter.scatter_reduce_),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check
@@ -52,6 +53,11 @@ class Use(NamedTuple):
             kernels.scan_indices(self.index, None, 0, self.size, ignores, indexing, call.check(self.name), dim=dim)
 
 
+def table_of(size: int) -> Tensor:
+    """For an op that is given only the size."""
+    return torch.empty((), device="cpu").expand(size)
+
+
 def no_uses(*_: object, **__: object) -> Iterable[Use]:
     return ()
 
@@ -71,4 +77,5 @@ class Rule(NamedTuple):
     inspect: Callable[..., object] | None = None
     calls_stock: bool = False  # `stand_in` hands stock harmless arguments, and `out=` with them
     always_stands_in: bool = False  # it is exact, and no slower than a scan
+    stock_hides_faults: bool = False  # the ops that it calls are given a valid index whatever it was given
     is_lookup: bool = False  # `finite="auto"` checks its values

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +69,7 @@ def _multinomial(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Past a fault, an invalid entry is never drawn, and a row with nothing left is uniform."""
     _inspect_multinomial(call, input)
     weights = torch.where((input >= 0) & (input < math.inf), input.detach(), 0)
-    return call.stock(weights.masked_fill((weights == 0).all(-1, keepdim=True), 1), *args, **kwargs)
+    return call.stock(weights.masked_fill_((weights == 0).all(-1, keepdim=True), 1), *args, **kwargs)
 
 
 def _inspect_binary_cross_entropy(call: Call, input: Tensor, target: Tensor, *_: object) -> None:
@@ -81,8 +82,18 @@ def _binary_cross_entropy(call: Call, input: Tensor, target: Tensor, *args: Any,
     if input.shape != target.shape:
         raise RuntimeError("binary_cross_entropy(): input and target differ in shape")
     _inspect_binary_cross_entropy(call, input, target)
+    return call.stock(*_valid_pairs(input, target), *args, **kwargs)
+
+
+def _binary_cross_entropy_backward(
+    call: Call, grad: Tensor, input: Tensor, target: Tensor, *args: Any, **out: Any
+) -> Any:
+    return call.stock(grad, *_valid_pairs(input, target), *args, **out)
+
+
+def _valid_pairs(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     is_valid = (input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)
-    return call.stock(torch.where(is_valid, input, 0), torch.where(is_valid, target, 0), *args, **kwargs)
+    return torch.where(is_valid, input, 0), torch.where(is_valid, target, 0)
 
 
 class _MaskTooLarge(NamedTuple):
@@ -98,12 +109,16 @@ class _MaskTooLarge(NamedTuple):
         )
 
 
+def _past_the_first(count: int, mask: Tensor) -> Tensor:
+    return mask & (mask.reshape(-1).cumsum(0) > count).view(mask.shape)
+
+
 def _fitting_mask(call: Call, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """The mask, without the elements that `source` has nothing left for. Those are reported."""
     if mask.dtype != torch.bool:
         raise RuntimeError("masked_scatter(): the mask must be boolean")
     mask, axes = broadcast(mask, torch.broadcast_shapes(input.shape, mask.shape))
-    is_late = mask & (mask.reshape(-1).cumsum(0) > source.numel()).view(mask.shape)
+    is_late = _past_the_first(source.numel(), mask)
     explainer = _MaskTooLarge(mask.shape, axes, source.numel())
     kernels.scan_codes(is_late.int(), 1, 0, call.check("mask"), lambda: explainer)
     return mask & ~is_late
@@ -118,22 +133,21 @@ def _masked_scatter(call: Call, input: Tensor, mask: Tensor, source: Tensor, **o
     return call.stock(input, _fitting_mask(call, input, mask, source), source, **out)
 
 
+def _masked_scatter_backward(call: Call, grad: Tensor, mask: Tensor, shape: list[int]) -> Any:
+    mask = mask.expand(grad.shape)
+    return call.stock(grad, mask & ~_past_the_first(math.prod(shape), mask), shape)
+
+
+def _rule(name: str, stand_in: Callable[..., Any], inspect: Callable[..., None] = lambda *_, **__: None) -> Rule:
+    """A backward op has nothing of its own to report."""
+    names = (name, name + "_") if name == "masked_scatter" else (name,)
+    return Rule(name.removesuffix("_backward"), names, no_uses, stand_in, inspect, calls_stock=True)
+
+
 RULES = (
-    Rule("multinomial", ("multinomial",), no_uses, _multinomial, _inspect_multinomial, calls_stock=True),
-    Rule(
-        "binary_cross_entropy",
-        ("binary_cross_entropy",),
-        no_uses,
-        _binary_cross_entropy,
-        _inspect_binary_cross_entropy,
-        calls_stock=True,
-    ),
-    Rule(
-        "masked_scatter",
-        ("masked_scatter", "masked_scatter_"),
-        no_uses,
-        _masked_scatter,
-        _inspect_masked_scatter,
-        calls_stock=True,
-    ),
+    _rule("multinomial", _multinomial, _inspect_multinomial),
+    _rule("binary_cross_entropy", _binary_cross_entropy, _inspect_binary_cross_entropy),
+    _rule("binary_cross_entropy_backward", _binary_cross_entropy_backward),
+    _rule("masked_scatter", _masked_scatter, _inspect_masked_scatter),
+    _rule("masked_scatter_backward", _masked_scatter_backward),
 )

@@ -68,8 +68,8 @@ def put(
 
 
 def _masked_fill(input: Tensor, mask: Tensor, value: Tensor, check: Check) -> Tensor:
-    if check.finite != "off":
-        scan.scan_values(torch.where(mask.any(), value.detach(), 0), check.named(None, "values"))
+    if check.value_name and check.finite != "off":
+        scan.scan_values(torch.where(mask.any(), value.detach(), 0), check.named(None, check.value_name))
     value = scan.with_checked_gradient(value, check).reshape(())
     return torch.where(mask.reshape(mask.shape + (1,) * (input.dim() - mask.dim())), value, input)
 

@@ -18,18 +18,22 @@ def is_mask(index: Tensor) -> bool:
     return index.dtype in (torch.bool, torch.uint8)
 
 
-def of_key(input: Tensor, key: object) -> Indices:
-    """The indices of `input[key]`, if it is made of integer tensors and whole slices. If not, none."""
+def split_key(input: Tensor, key: object) -> tuple[tuple[object, ...], Indices]:
+    """`input[key]` as a view and the integer tensors to apply to it. None are given for any other kind of key."""
     parts = key if isinstance(key, tuple) else (key,)
+    explicit = len([part for part in parts if part is not None and part is not Ellipsis])
+    view: list[object] = []
     indices: list[Tensor | None] = []
-    for place, part in enumerate(parts):
+    for part in parts:
         if isinstance(part, Tensor) and part.dtype in arguments.INDEX_DTYPES and part.dim():
+            view.append(slice(None))
             indices.append(part)
-        elif isinstance(part, slice) and part.start is None and part.stop is None and part.step is None:
-            indices.append(None)
-        elif part is not Ellipsis or place != len(parts) - 1:
-            return ()
-    return indices if any(index is not None for index in indices) and input.layout is torch.strided else ()
+        elif part is None or part is Ellipsis or isinstance(part, slice) or type(part) is int:
+            view.append(part)
+            indices += [None] * (input.dim() - explicit if part is Ellipsis else 0 if type(part) is int else 1)
+        else:
+            return (), ()
+    return (tuple(view), indices) if any(index is not None for index in indices) else ((), ())
 
 
 def with_dims(indices: Indices) -> Iterator[tuple[int, Tensor]]:

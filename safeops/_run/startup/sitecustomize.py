@@ -44,7 +44,7 @@ class _Loader:
         elif "safeops" not in sys.modules:  # if it is there, it is what imported torch
             try:
                 importlib.import_module("safeops")
-            except ImportError as error:  # a child in another environment
+            except Exception as error:  # a child in another environment, whose torch must still import
                 print(f"safeops: {sys.executable} runs unguarded: {error}", file=sys.stderr)
 
 
