@@ -23,11 +23,9 @@ struct ElementCopier {
 
 // One contiguous row at a time, of any dtype: every step is a whole number of elements from its start.
 struct RowCopier {
-  using Vector = uint64_t __attribute__((vector_size(32)));
-
   MagnitudeTest finite;
   int64_t bytes;
-  Vector seen_wide{};
+  Words seen_wide{};
   uint64_t seen = 0;
 
   template <bool kWrites>
@@ -35,7 +33,7 @@ struct RowCopier {
     int64_t done = 0;
 #pragma GCC unroll 2
     for (; done + 32 <= bytes; done += 32) {
-      Vector vector;
+      Words vector;
       std::memcpy(&vector, from + done, 32);
       finite.mark(vector, seen_wide);
       if constexpr (kWrites) std::memcpy(to + done, &vector, 32);
@@ -63,6 +61,8 @@ struct RowCopier {
 
 template <Action kAction, class Copier>
 struct Mover {
+  static constexpr bool kUsesTable = kAction != Action::kScan;
+
   Copier copier;
 
   void visit(char* table, char* dense, int64_t) {
@@ -79,15 +79,15 @@ struct Mover {
 };
 
 // With nothing to move there is nothing to branch on, so this loop vectorises.
-template <class Index>
 inline Findings scan_indices(const Share& share) {
-  const Problem& problem = share.problem;
-  const IndexRule rule = problem.rule;
+  const IndexRule rule = share.problem.rule;
   uint64_t offends = 0;
-  for_each_line(share, [&](const Offsets& at, int64_t length) {
-    const char* const indices = problem.index.data + at.index;
-    for_each_element<Index>(length, problem.axes[0].stride.index, [&](int64_t, int64_t offset) {
-      offends |= rule.offends(rule.resolve(load<Index>(indices + offset)));
+  for_each_line(share, [&](const Line& line) {
+    with_index_type(share.problem, [&](auto index_type) {
+      using Index = typename decltype(index_type)::type;
+      for_each_element<Index>(line.length, line.stride.index, [&](int64_t, int64_t offset) {
+        offends |= rule.offends(rule.resolve(load<Index>(line.index + offset)));
+      });
     });
   });
   return {offends != 0, false, {}};
@@ -103,11 +103,8 @@ struct Sanitizer {
 
 template <Action kAction, class Kernel>
 Findings on_every_share(const Problem& problem, const Kernel& kernel) {
-  constexpr bool kWrites = kAction == Action::kAssign;
-  const int64_t tasks = kWrites ? writer_tasks(problem) : reader_tasks(problem);
-  return gather_findings(tasks, [&](int64_t task) {
-    return kernel(kWrites ? writer_share(problem, task, tasks) : reader_share(problem, task, tasks));
-  });
+  if constexpr (kAction == Action::kAssign) return on_every_writer(Writers(problem), kernel);
+  return on_every_reader(problem, kernel);
 }
 
 template <Action kAction>
@@ -115,7 +112,8 @@ Findings move_as(const Problem& problem) {
   if (has_contiguous_rows(problem)) {
     const auto move_rows = [](const Share& share) {
       const RowCopier copier{share.problem.finite, share.problem.unit_bytes()};
-      return vectorised([&] { return walk<kAction != Action::kScan>(share, Mover<kAction, RowCopier>{copier}); });
+      return vectorised(
+          [&] { return walk_rows<kAction == Action::kGather>(share, Mover<kAction, RowCopier>{copier}); });
     };
     const int64_t width = row_width(problem),
                   tasks = std::min(task_count(problem.units * problem.element_size), width / 2);
@@ -123,14 +121,14 @@ Findings move_as(const Problem& problem) {
     // Too few rows to go round: each thread takes some columns of all of them.
     return gather_findings(tasks, [&](int64_t task) {
       const Problem part = slice(problem, 0, split_point(width, task, tasks), split_point(width, task + 1, tasks));
-      return move_rows(reader_share(fold(part, row_width(part)), 0, 1));
+      return move_rows(whole(fold(part, row_width(part))));
     });
   }
   Findings findings;
   with_word(problem.element_size, [&](auto word) {
     using Word = typename decltype(word)::type;
     findings = on_every_share<kAction>(problem, [&](const Share& share) {
-      return walk<false, sizeof(Word)>(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}});
+      return walk_elements(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}});
     });
   });
   return findings;
@@ -142,15 +140,13 @@ Findings move(const Problem& problem, Action action) {
   if (action == Action::kGather) return move_as<Action::kGather>(problem);
   if (action == Action::kAssign) return move_as<Action::kAssign>(problem);
   if (problem.finite.enabled()) return move_as<Action::kScan>(problem);
-  return on_every_share<Action::kScan>(fold(problem, row_width(problem)), [](const Share& share) {
-    return vectorised(
-        [&] { return share.problem.index.is_64_bit ? scan_indices<int64_t>(share) : scan_indices<int32_t>(share); });
-  });
+  return on_every_reader(fold(problem, row_width(problem)),
+                         [](const Share& share) { return vectorised([&] { return scan_indices(share); }); });
 }
 
 Findings sanitize(const Job& job) {
-  return on_every_share<Action::kSanitize>(
-      job.problem, [&](const Share& share) { return walk<false>(share, Sanitizer{job.problem.rule.skipped}); });
+  return on_every_reader(job.problem,
+                         [&](const Share& share) { return walk_elements(share, Sanitizer{job.problem.rule.skipped}); });
 }
 
 }  // namespace safeops::cpu

@@ -5,6 +5,8 @@
 
 namespace safeops::cpu {
 
+using Words = uint64_t __attribute__((vector_size(32)));
+
 // Columns whose running totals stay in the first-level cache.
 template <class T>
 inline constexpr int64_t kTileOf = 4096 / sizeof(Wide<T>);
@@ -20,14 +22,40 @@ inline void for_each_element(int64_t count, int64_t stride, const Body& body) {
   }
 }
 
+// Calls body(i) for i in [0, count), in runs of one vector of T. Rows are often so short that the
+// prologue of a general vector loop would cost more than its body.
+template <class T, class Body>
+inline void for_each_lane(int64_t count, const Body& body) {
+  constexpr int64_t kLanes = 32 / sizeof(T);
+  int64_t done = 0;
+  const auto run = [&](auto lanes) {
+#pragma GCC unroll 1
+#pragma GCC ivdep
+    for (int64_t i = 0; i < decltype(lanes)::value; ++i) body(done + i);
+    done += lanes;
+  };
+  while (done + 2 * kLanes <= count) run(std::integral_constant<int64_t, 2 * kLanes>{});
+  if (done == count) return;
+  if (done + kLanes <= count) run(std::integral_constant<int64_t, kLanes>{});
+  if (done + kLanes / 2 <= count) run(std::integral_constant<int64_t, kLanes / 2>{});
+#pragma GCC unroll 1
+  for (int64_t left = (count - done) % (kLanes / 2); left > 0; --left) body(done++);
+}
+
 // The finiteness marks of a row.
 template <class T>
 inline uint64_t marks_of(const MagnitudeTest& finite, const void* row, int64_t count, int64_t stride = sizeof(T)) {
   const char* bytes = static_cast<const char*>(row);
-  const int64_t words = stride == sizeof(T) ? count * sizeof(T) / 8 : 0;
-  uint64_t seen = 0;
-  for (int64_t i = 0; i < words; ++i) finite.mark(load<uint64_t>(bytes + 8 * i), seen);
-  for (int64_t i = words * 8 / sizeof(T); i < count; ++i) seen |= finite.marks(load<T>(bytes + i * stride));
+  const int64_t vectors = stride == sizeof(T) ? count * sizeof(T) / sizeof(Words) : 0;
+  Words wide{}, words;
+  for (int64_t i = 0; i < vectors; ++i) {
+    std::memcpy(&words, bytes + i * sizeof(Words), sizeof(Words));
+    finite.mark(words, wide);
+  }
+  uint64_t seen = wide[0] | wide[1] | wide[2] | wide[3];
+#pragma GCC unroll 1
+  for (int64_t i = vectors * sizeof(Words) / sizeof(T); i < count; ++i)
+    seen |= finite.marks(load<T>(bytes + i * stride));
   return seen;
 }
 

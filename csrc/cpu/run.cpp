@@ -48,6 +48,17 @@ std::optional<Fault> diagnose(const Job& job, const Findings& findings) {
   return std::nullopt;
 }
 
+Findings reduce(const Job& job) {
+  const Problem rows = fold(job.problem, row_width(job.problem));
+  bool is_wide = false;
+  with_number(job.dtype, [&](auto number) {
+    using T = typename decltype(number)::type;
+    is_wide = std::is_same_v<T, Wide<T>>;
+  });
+  if (is_wide) return reduce_in_place(job, rows);
+  return suits_float32_copy(job, rows) ? reduce_in_float32_copy(job, rows) : reduce_sorted(job, rows);
+}
+
 Findings run_kernel(const Job& job) {
   if (job.action == Action::kBag) return reduce_bags(job);
   if (job.action == Action::kSanitize) return sanitize(job);

@@ -9,23 +9,35 @@ from torch import Tensor
 
 from safeops._faults.settings import Check
 from safeops._ops import kernels
-from safeops._ops.indexing import BY_ELEMENT, Indexing
+from safeops._ops.indexing import BY_ELEMENT, ROWS, Indexing
 from safeops._ops.linear import accumulate, gather
 from safeops._ops.primitive import Grads, Primitive
+from safeops._torch_internals import are_plain
 
 # mypy: disable-error-code="override"
 
 
 def term_counts(index: Tensor, shape: Sequence[int], indexing: Indexing, check: Check) -> Tensor:
     """How many terms reach each element of a table of `shape`, as int64. It broadcasts to that shape."""
+    return _scatter_ones(index, shape, torch.int64, "sum", indexing, check)
+
+
+def is_reached(index: Tensor, shape: Sequence[int], indexing: Indexing, check: Check) -> Tensor:
+    """`term_counts(...) > 0`, at less cost."""
+    return _scatter_ones(index, shape, torch.bool, "assign", indexing, check)
+
+
+def _scatter_ones(
+    index: Tensor, shape: Sequence[int], dtype: torch.dtype, action: str, indexing: Indexing, check: Check
+) -> Tensor:
     small = list(shape)
     for axis in range(len(shape)):
         if indexing.batch_dims != BY_ELEMENT:
             small[axis] = shape[axis] if axis == indexing.dim or axis < indexing.batch_dims else 1
         elif axis != indexing.dim and index.stride(axis) == 0 and 0 < index.shape[axis] == shape[axis]:
             index, small[axis] = index.narrow(axis, 0, 1), 1
-    ones = index.new_ones((), dtype=torch.int64).expand(indexing.dense_shape(small, index.shape))
-    return accumulate(ones, index, small, "sum", indexing, check.silent())
+    ones = index.new_ones((), dtype=dtype).expand(indexing.dense_shape(small, index.shape))
+    return accumulate(ones, index, small, action, indexing, check.silent())
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -85,9 +97,11 @@ class Combine(Primitive):
         indexing: Indexing,
         check: Check,
     ) -> Tensor:
-        out = kernels.new_output(base, base.shape).copy_(base)
-        if not include_self:
-            out.masked_fill_(term_counts(index, base.shape, indexing, check) > 0, identity(action, base.dtype))
+        out = kernels.new_output(base, base.shape)
+        if include_self:
+            out.copy_(base)
+        else:
+            _start_afresh(out, base, is_reached(index, base.shape, indexing, check), action, indexing, check)
         return kernels.scatter_into(out, source, index, action, indexing, check)
 
     def fake(self, base: Tensor, *_: object) -> Tensor:
@@ -107,6 +121,8 @@ class Combine(Primitive):
         indexing: Indexing,
         check: Check,
     ) -> Grads:
+        if action != "product" and _suits_shares_in_place(grad, source, result, check):
+            return _shares_in_place(needed, grad, base, index, source, result, include_self, indexing, check)
         # As in stock, a base that ties takes a share of the gradient even when it was left out.
         by_base, by_source = _partials(
             base, index, source, result, action, include_self, True, indexing, check.silent()
@@ -131,6 +147,52 @@ class Combine(Primitive):
         return tangents[0] * by_base + accumulate(tangents[2] * by_source, index, shape, "sum", indexing, check)
 
 
+def _start_afresh(out: Tensor, base: Tensor, reached: Tensor, action: str, indexing: Indexing, check: Check) -> None:
+    """Fills `out` with the identity where it is reached, and with `base` elsewhere."""
+    start = identity(action, base.dtype)
+    if indexing.dim == 0 and 1 < reached.numel() == len(base) < base.numel() // 4:
+        # Whole rows: stock's elementwise selects are several times slower than moving them.
+        rows = torch.arange(len(base), device=base.device).masked_fill_(reached.view(-1), -1)
+        kernels.scatter_into(out.fill_(start), base, rows, "assign", ROWS, check.silent())
+    else:
+        out.copy_(base).masked_fill_(reached, start)
+
+
+def _suits_shares_in_place(grad: Tensor, source: Tensor, result: Tensor, check: Check) -> bool:
+    if torch.is_grad_enabled() or not are_plain(grad, source) or source.dtype == torch.float16:  # which cannot count
+        return False
+    # A NaN result makes its shares NaN, which a check would take for a bad gradient.
+    return check.value_name is None or (result.is_cpu and not result.sum().isnan())
+
+
+def _shares_in_place(
+    needed: Sequence[bool],
+    grad: Tensor,
+    base: Tensor,
+    index: Tensor,
+    source: Tensor,
+    result: Tensor,
+    include_self: bool,
+    indexing: Indexing,
+    check: Check,
+) -> Grads:
+    """The gradient of an extreme, as `_partials` gives it, with two tensors of the source's size and not eight."""
+    silent = check.silent()
+    wins = gather(result, index, False, indexing, silent).eq_(source)
+    base_wins = result.clone().eq_(base)
+    winners = kernels.scatter_into(base_wins.clone(), wins, index, "ordered_sum", indexing, silent)
+    # Clamped to [1, 1], the result is 1, or NaN if it is NaN.
+    shares = grad / winners.clamp_(min=1).mul_(result.clamp(1, 1))
+    grad_base = grad_source = None
+    if needed[2]:
+        grad_source = gather(shares, index, False, indexing, check).mul_(wins)
+    if needed[0]:
+        grad_base = shares * base_wins
+        if not include_self:
+            grad_base.masked_fill_(is_reached(index, base.shape, indexing, check), 0)
+    return grad_base, None, grad_source
+
+
 def _partials(
     base: Tensor,
     index: Tensor,
@@ -150,7 +212,7 @@ def _partials(
     def total(of_base: Tensor, of_source: Tensor) -> Tensor:
         return of_base + accumulate(of_source, index, base.shape, "sum", indexing, check)
 
-    is_left_out = None if include_self else term_counts(index, base.shape, indexing, check) > 0
+    is_left_out = None if include_self else is_reached(index, base.shape, indexing, check)
     if action == "product":
         base = base if is_left_out is None else base.masked_fill(is_left_out, 1)
         zeros = total((base == 0).int(), (source == 0).int())

@@ -1,0 +1,88 @@
+#include "cpu/shares.h"
+
+#include <vector>
+
+namespace safeops::cpu {
+namespace {
+
+// Threads that split by index each read every index, which pays only if a unit is real work.
+constexpr int64_t kBytesToSplitByIndex = 32;
+// A split of the innermost axis needs stretches this long, or threads would share cache lines.
+constexpr int64_t kInnerBytesPerTask = 256;
+// Owners that alternate more often than this would share cache lines and prefetch each other's.
+constexpr int64_t kLeastBucketBytes = 1024;
+constexpr int64_t kSamples = 512;
+
+// The outermost axis that the index does not select along and that gives every task a part, or -1.
+int axis_to_split(const Problem& problem, int64_t tasks) {
+  for (int axis = problem.rank - 1; axis >= 0; --axis) {
+    const Axis& candidate = problem.axes[axis];
+    const int64_t least = axis == 0 ? ceil_div(kInnerBytesPerTask, problem.unit_bytes()) : 1;
+    if (candidate.stride.table != 0 && candidate.size >= tasks * least) return axis;
+  }
+  return -1;
+}
+
+// Real indices are skewed, so equal ranges would not be equal work. A sample shows the load of each
+// bucket. The hot ones are dealt out first, and the rest fill the tasks up in consecutive stretches.
+void assign_owners(const Problem& problem, int64_t tasks, Owners& owners) {
+  const IndexRule& rule = problem.rule;
+  owners.shift = 0;
+  while (rule.size >> owners.shift >= Owners::kBuckets ||
+         (problem.unit_bytes() << owners.shift < kLeastBucketBytes && rule.size >> owners.shift > 4 * tasks)) {
+    ++owners.shift;
+  }
+  const int64_t buckets = (rule.size >> owners.shift) + 1, samples = std::min(kSamples, problem.units);
+  std::vector<int64_t> loads(buckets), given(tasks);
+  int64_t total = 0;
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    const int64_t begin = split_point(problem.units, sample, samples);
+    const int64_t jitter = sample * 40503 % (split_point(problem.units, sample + 1, samples) - begin);
+    const int64_t index = rule.resolve(problem.index.at(problem.locate(begin + jitter).index));
+    if (!rule.selects(index)) continue;
+    ++loads[index >> owners.shift];
+    ++total;
+  }
+
+  std::fill_n(owners.of_bucket, Owners::kBuckets, Owners::kNobody);
+  const auto give = [&](int64_t bucket, int64_t task) {
+    owners.of_bucket[bucket] = static_cast<uint16_t>(task);
+    given[task] += loads[bucket];
+  };
+  for (int64_t bucket = 0; bucket < buckets; ++bucket) {
+    if (4 * tasks * loads[bucket] > total) give(bucket, std::min_element(given.begin(), given.end()) - given.begin());
+  }
+  for (int64_t bucket = 0, task = 0; bucket < buckets; ++bucket) {
+    while (task + 1 < tasks && given[task] * tasks >= total) ++task;
+    if (owners.of_bucket[bucket] == Owners::kNobody) give(bucket, task);
+  }
+}
+
+}  // namespace
+
+int64_t reader_tasks(const Problem& problem) {
+  // A table that is read an element at a time costs a cache line for each.
+  const bool is_scattered = problem.indexed_stride != 0 && problem.unit_bytes() < 64;
+  return std::clamp<int64_t>(problem.units, 1,
+                             task_count(problem.units * (problem.unit_bytes() + (is_scattered ? 24 : 8))));
+}
+
+Share reader_share(const Problem& problem, int64_t task, int64_t tasks) {
+  return {problem, split_point(problem.units, task, tasks), split_point(problem.units, task + 1, tasks)};
+}
+
+Writers::Writers(const Problem& problem, int64_t unit_cost)
+    : problem_(problem), tasks_(std::min<int64_t>(reader_tasks(problem), Owners::kBuckets)) {
+  const bool may_split_by_index = std::max(unit_cost, problem.unit_bytes()) >= kBytesToSplitByIndex;
+  while (tasks_ > 1 && (axis_ = axis_to_split(problem, tasks_)) < 0 && !may_split_by_index) --tasks_;
+  if (tasks_ > 1 && axis_ < 0) assign_owners(problem, tasks_, owners_);
+}
+
+Share Writers::share(int64_t task) const {
+  if (tasks_ == 1) return whole(problem_);
+  if (axis_ < 0) return {problem_, 0, problem_.units, &owners_, task};
+  const int64_t size = problem_.axes[axis_].size;
+  return whole(slice(problem_, axis_, split_point(size, task, tasks_), split_point(size, task + 1, tasks_)));
+}
+
+}  // namespace safeops::cpu
