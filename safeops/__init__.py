@@ -1,6 +1,6 @@
 """Drop-in PyTorch indexing ops that say which index or value was wrong, and leave the GPU usable."""
 
-from safeops import nn, torch_scatter
+from safeops import nn, parallel, torch_scatter
 from safeops._convert import convert, revert
 from safeops._faults import at_exit as _at_exit
 from safeops._faults import optimizers as _optimizers
@@ -24,6 +24,7 @@ from safeops._ops.losses import cross_entropy, nll_loss
 from safeops._ops.scan import check_finite, check_range
 from safeops._ops.scatter import one_hot, scatter, scatter_, scatter_add, scatter_add_, scatter_reduce, scatter_reduce_
 from safeops._ops.slices import index_add, index_add_, index_copy, index_copy_, index_fill, index_fill_
+from safeops._watch import watch
 
 __version__ = "0.1.0"
 
@@ -60,6 +61,7 @@ __all__ = [
     "nn",
     "one_hot",
     "options",
+    "parallel",
     "revert",
     "scatter",
     "scatter_",
@@ -69,6 +71,7 @@ __all__ = [
     "scatter_reduce_",
     "take_along_dim",
     "torch_scatter",
+    "watch",
 ]
 
 _at_exit.install()

@@ -10,8 +10,9 @@ from torch import Tensor
 from safeops._faults.settings import Finite, OnFault, validated
 from safeops._ops.embedding import embedding
 from safeops._ops.embedding_bag import embedding_bag
+from safeops._parallel.data_parallel import DataParallel
 
-__all__ = ["Embedding", "EmbeddingBag"]
+__all__ = ["DataParallel", "Embedding", "EmbeddingBag"]
 
 _Module = TypeVar("_Module", bound="_Checked")
 

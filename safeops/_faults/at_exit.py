@@ -10,6 +10,7 @@ import sys
 
 from safeops import _native
 from safeops._faults import ledger
+from safeops._faults.blocks import settle
 from safeops._faults.channel import channel
 
 
@@ -19,7 +20,7 @@ def install() -> None:
 
 
 def _print_pending() -> bool:
-    channel.wait()
+    settle()
     error = ledger.take_pending()
     if error:
         print(

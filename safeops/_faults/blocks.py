@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from safeops._faults import ledger
+import torch
+
+from safeops._faults import ledger, ranks
 from safeops._faults.channel import channel
 from safeops._faults.errors import SafeOpsError
 from safeops._faults.settings import settings, validated
@@ -32,19 +34,36 @@ def _options(chosen: dict[str, str]) -> Iterator[None]:
     check()  # not while another exception is on its way out: the fault then stays pending
 
 
+def settle() -> None:
+    """Waits once for the checks in flight, those of watch() included, and files their faults."""
+    conclusions = [begin() for begin in list(ledger.watches)]
+    try:
+        channel.wait()
+    finally:  # a warning filter may have turned a fault into an exception
+        for conclude in conclusions:
+            conclude()
+
+
 def check() -> None:
     """Waits for the checks in flight, and raises the earliest deferred fault, if there is one."""
-    channel.wait()
+    settle()
     if error := ledger.take_pending():
         raise error
 
 
 @contextlib.contextmanager
-def collect() -> Iterator[list[SafeOpsError]]:
+def collect(
+    *, all_ranks: bool = False, group: torch.distributed.ProcessGroup | None = None
+) -> Iterator[list[SafeOpsError]]:
     """Lists the faults of a `with` block, earliest first, instead of raising them.
 
     Ops inside do not wait. The list is filled when the block ends.
+
+    With `all_ranks`, or a `group`, each rank gets the faults of every rank, in order of rank. All of
+    them must then reach the end of the block, as with any collective.
     """
+    if group is not None:
+        ranks.require_member(group)
     errors: list[SafeOpsError] = []
     faults: ledger.Merged = {}
     channel.wait_for_replays()
@@ -53,7 +72,10 @@ def collect() -> Iterator[list[SafeOpsError]]:
         yield errors
     finally:
         try:
-            channel.wait()
+            settle()
         finally:
             ledger.collectors[:] = [other for other in ledger.collectors if other is not faults]
             errors += [fault.to_error() for fault in ledger.earliest_first(faults)]
+    # Not while an exception is on its way out: the others may be in another collective, and it would never be seen.
+    if all_ranks or group is not None:
+        errors[:] = ranks.of_every_rank(errors, group)

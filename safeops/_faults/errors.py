@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ class SafeOpsError(RuntimeError):
     """A fault in the data that an op was given. docs/faults.md describes each field.
 
     The fields default here, not in `__init__`, so that an exception pickled before a field existed
-    still has it, and so does one that a DataLoader rebuilt from its message alone.
+    still has it, and so does one that was rebuilt from its message alone.
     """
 
     op: str | None = None
@@ -37,6 +38,7 @@ class SafeOpsError(RuntimeError):
     repeats: int = 0
     device: torch.device | None = None
     rank: int | None = None
+    replica: int | None = None
     phase: str | None = None
     module: str | None = None
     call_site: CallSite | None = None
@@ -83,6 +85,17 @@ class SafeOpsWarning(RuntimeWarning):
 # Pickles and tracebacks then use the public names, which never move.
 for _class in (CallSite, SafeOpsWarning, SafeOpsError, *SafeOpsError.__subclasses__()):
     _class.__module__ = "safeops"
+
+
+def add_note(error: BaseException, note: str) -> None:
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+        return
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]
+    # Python 3.10 prints no notes, but does print the exception that came before.
+    earlier = RuntimeError(note)
+    earlier.__cause__, earlier.__context__ = error.__cause__, error.__context__
+    error.__cause__ = earlier
 
 
 def _to_json(value: Any) -> Any:

@@ -7,21 +7,25 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
+from safeops._faults import ranks
 from safeops._faults.errors import CallSite, SafeOpsError, SafeOpsWarning
 from safeops._faults.fault import Fault, Site
 
-# "raise", "defer", "warn", or the depth of the collect() block that takes the fault.
-Destination = str | int
+# "raise", "defer", "warn", the depth of the collect() block that takes the fault, or a function
+# that takes it as mere evidence, which is neither counted nor logged.
+Destination = str | int | Callable[[Fault], None]
 Merged = dict[Site, Fault]
 
 logger = logging.getLogger("safeops")
 logger.addHandler(logging.NullHandler())
 
 collectors: list[Merged] = []
+# One for each open watch() block. It is called before a wait, and what it returns is called after.
+watches: list[Callable[[], Callable[[], None]]] = []
 is_closed = False  # the process is exiting, and the last look for pending faults is past
 _pending: Merged = {}
 _counts: Counter[CallSite | None] = Counter()
@@ -48,9 +52,14 @@ def fault_counts() -> dict[CallSite | None, int]:
 
 
 def error_to_raise(fault: Fault) -> SafeOpsError:
+    return about_to_raise(fault.to_error())
+
+
+def about_to_raise(error: SafeOpsError) -> SafeOpsError:
     with _lock:
-        _counts[fault.site.call_site] += 1
-    return _logged(fault, logging.ERROR)
+        _counts[error.call_site] += 1
+    ranks.announce(_logged(error, logging.ERROR))
+    return error
 
 
 def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
@@ -58,6 +67,9 @@ def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
     to_warn_of = []
     with _lock:
         for fault, destination in faults:
+            if callable(destination):
+                destination(fault)
+                continue
             call_site = fault.site.call_site
             before = _counts[call_site]
             _counts[call_site] = total = before + 1 + fault.repeats
@@ -65,7 +77,7 @@ def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
                 _merge(fault, _holder(destination))
             elif (fault.site.op, call_site) not in _warned:
                 _warned.add((fault.site.op, call_site))
-                to_warn_of.append(_logged(fault, logging.WARNING))
+                to_warn_of.append(_logged(fault.to_error(), logging.WARNING))
             elif len(str(total)) > len(str(before)):
                 logger.warning("%d faults so far at this call site. The latest:\n%s", total, fault.to_error())
     # Last, because a warning filter may turn one into an exception.
@@ -99,11 +111,12 @@ def _merge(fault: Fault, holder: Merged) -> None:
         first.repeats += 1 + fault.repeats
     else:
         holder[fault.site] = fault
-        _logged(fault, logging.ERROR)
+        error = _logged(fault.to_error(), logging.ERROR)
+        if holder is _pending:
+            ranks.announce(error)
 
 
-def _logged(fault: Fault, level: int) -> SafeOpsError:
-    error = fault.to_error()
+def _logged(error: SafeOpsError, level: int) -> SafeOpsError:
     # Not the exception itself: a handler that kept it would keep its traceback's tensors too.
     logger.log(level, "%s: %s", type(error).__name__, str(error), extra={"fault": error.to_dict()})
     return error
@@ -117,6 +130,7 @@ def reset() -> None:
     _counts.clear()
     _warned.clear()
     collectors.clear()
+    watches.clear()
 
 
 os.register_at_fork(after_in_child=reset)

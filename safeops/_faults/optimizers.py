@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from safeops import _torch_internals
 from safeops._faults import ledger
+from safeops._faults.blocks import settle
 from safeops._faults.channel import channel
 from safeops._faults.errors import SafeOpsError
 
@@ -76,8 +77,8 @@ def _stop_if_faulty(
 
 
 def _wait_and_raise(optimizer: Optimizer, scaler: torch.amp.GradScaler | None, are_gradients_final: bool) -> None:
-    if channel.guards_weights:
-        channel.wait()
+    if channel.guards_weights or ledger.watches:
+        settle()
     error = ledger.take_pending()
     if error:
         _suspect_every_optimizer(error)

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import sysconfig
+import threading
 import weakref
 from types import FrameType
 from typing import Any, NamedTuple
@@ -63,9 +64,49 @@ def _origin(filename: str) -> _Origin:
     return _Origin.LIBRARY if is_installed or filename.startswith((_STANDARD_LIBRARY, "<frozen ")) else _Origin.USER
 
 
+class _Replica(threading.local):
+    """Set on the thread that runs a replica, whose stack lacks the DataParallel and its callers."""
+
+    number: int | None = None
+    origin: Place | None = None  # its `module` is the one that was replicated
+
+
+replica = _Replica()
+
+
 def current_place() -> Place:
     line, user_line, calls = _walk_stack()
-    return Place(line, user_line, _name(calls[0].f_locals["self"], calls[-1].f_locals["self"]) if calls else None)
+    module = _name(calls[0].f_locals["self"], calls[-1].f_locals["self"]) if calls else None
+    return _from_origin(Place(line, user_line, module))
+
+
+def nearest_line() -> Line | None:
+    """The current place's `line`, without the cost of the rest."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _origin(frame.f_code.co_filename) is _Origin.INTERNAL:
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_filename == threading.__file__:
+        return replica.origin and replica.origin.line
+    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def is_users(line: Line) -> bool:
+    return _origin(line.filename) is _Origin.USER
+
+
+def _from_origin(place: Place) -> Place:
+    origin = replica.origin
+    if origin is None:
+        return place
+    line, user_line, module, _ = place
+    if line is None or line.filename == threading.__file__:
+        line, user_line = origin.line, origin.user_line
+    elif user_line is None and not is_users(line):
+        user_line = origin.user_line or origin.line
+    if module and module.path is not None and origin.module:
+        path = ".".join(filter(None, (origin.module.path, module.path)))
+        module = ModuleName(path, module.description, origin.module.root)
+    return Place(line, user_line, module)
 
 
 def _walk_stack() -> tuple[Line | None, Line | None, list[FrameType]]:
@@ -125,7 +166,7 @@ def resolve(noted: Place | None) -> Place:
         name = ModuleName(
             None if None in parts else ".".join(filter(None, parts)), noted.module.description, outer.root
         )
-    return Place(noted.line, noted.user_line, name) if noted.line else Place(line, user_line, name)
+    return _from_origin(Place(noted.line, noted.user_line, name) if noted.line else Place(line, user_line, name))
 
 
 class _KnownName(NamedTuple):
@@ -150,10 +191,10 @@ def _name(module: Module, outermost: Module) -> ModuleName:
             return known.name
     path = next((path for path, candidate in outermost.named_modules() if candidate is module), None)
     if path is None:
-        return ModuleName(None, _describe(module), type(outermost).__name__)
+        return ModuleName(None, describe(module), type(outermost).__name__)
     attributes = path.split(".") if path else []
     shown = ".".join(name for name in attributes if name not in _torch_internals.WRAPPER_ATTRIBUTES)
-    name = ModuleName(shown, _describe(module), type(outermost).__name__)
+    name = ModuleName(shown, describe(module), type(outermost).__name__)
     forget = _known_names.pop  # bound now: at shutdown the global may be gone
     _known_names[key] = _KnownName(weakref.ref(module, lambda _: forget(key, None)), attributes, shapes, name)
     return name
@@ -167,7 +208,7 @@ def _follow(module: Module | None, attributes: list[str]) -> Module | None:
     return module
 
 
-def _describe(module: Module) -> str:
+def describe(module: Module) -> str:
     try:
         details = " ".join(module.extra_repr().split())
     except Exception:  # the user's code, which must not replace the fault with its own error

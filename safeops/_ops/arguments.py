@@ -7,6 +7,8 @@ import operator
 import torch
 from torch import Tensor
 
+from safeops._torch_internals_parallel import PLAIN_TYPES, is_dtensor
+
 INDEX_DTYPES = (torch.int64, torch.int32)
 
 
@@ -15,13 +17,18 @@ def require_tensors(op: str, names: tuple[str, ...], *tensors: Tensor) -> None:
     first = tensors[0]
     device = getattr(first, "device", None)
     for tensor in tensors:
-        if not (isinstance(tensor, Tensor) and tensor.layout is torch.strided and tensor.device == device):
+        if not (type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and tensor.device == device):
             break
     else:
         return
     for name, tensor in zip(names, tensors, strict=True):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{op}(): argument '{name}' must be Tensor, not {type(tensor).__name__}")
+        if is_dtensor(tensor):
+            raise NotImplementedError(
+                f"{op}(): '{name}' is a DTensor, and this op would see only one rank's part of it. Pass "
+                "its to_local() or full_tensor(), or use torch's op"
+            )
         if tensor.layout is not torch.strided:
             raise NotImplementedError(f"{op}(): safeops takes dense tensors, but '{name}' has layout {tensor.layout}")
         if tensor.device != first.device and not first.is_meta:

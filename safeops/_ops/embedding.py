@@ -16,6 +16,7 @@ from safeops._ops.primitive import Grads, plain_apply
 from safeops._ops.sparse import sparse_gradient
 from safeops._ops.update import Update, apply_in_place
 from safeops._torch_internals import are_plain
+from safeops._torch_internals_parallel import is_dtensor
 
 # mypy: disable-error-code="override"
 
@@ -44,6 +45,10 @@ def embedding(
             options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
             values = embedding(jagged.values(), weight, *options, on_fault=on_fault, finite=finite)
             return torch.nested.nested_tensor_from_jagged(values, jagged.offsets(), jagged.lengths())
+        if is_dtensor(weight) or is_dtensor(input):
+            from safeops._ops import sharded  # importing DTensor takes a second
+
+            return sharded.embedding(input, weight, padding_idx, max_norm, scale_grad_by_freq, sparse, check)
         arguments.require_tensors("embedding", _NAMES, weight, input)
     shape = weight.shape
     if len(shape) != 2:
@@ -58,7 +63,7 @@ def embedding(
         check = check.named(None, "weight" if is_late else None)
     # Primitive.__call__, unrolled: a lookup is often so small that each Python call shows.
     if not is_plain:
-        return _lookup.call_op(weight, input, padding_row, scale_grad_by_freq, sparse, ROWS, check)
+        return lookup.call_op(weight, input, padding_row, scale_grad_by_freq, sparse, ROWS, check)
     if weight.requires_grad and torch.is_grad_enabled():
         check = check.placed() if check.finite == "all" else check
         return _look_up_with_grad((shape, (padding_row, scale_grad_by_freq, sparse, ROWS, check)), weight, input)
@@ -128,5 +133,5 @@ def _forward(ctx: Any, state: tuple[Any, ...], weight: Tensor, ids: Tensor) -> T
     return kernels.look_up(weight, ids, state[0][1], state[1][-1])
 
 
-_lookup = Lookup()
-_look_up_with_grad = plain_apply(_lookup, "embedding", _forward)
+lookup = Lookup()
+_look_up_with_grad = plain_apply(lookup, "embedding", _forward)

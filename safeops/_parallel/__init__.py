@@ -1,0 +1,1 @@
+"""Splitting a batch among replicas, running them, and joining what they return."""
