@@ -5,11 +5,12 @@ import ctypes
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch._utils
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -25,7 +26,7 @@ _transforms_are_active = torch._C._are_functorch_transforms_active
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def in_forward_mode() -> bool:
@@ -37,7 +38,7 @@ def are_plain(*tensors: torch.Tensor) -> bool:
     if is_compiling() or _transforms_are_active() or _dispatch_modes() or _is_jit_tracing():
         return False
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in PLAIN_TYPES:
             return False
     first = tensors[0]  # in backward, the gradient: `is_grads_batched` makes one that only looks plain
     return forward_ad._current_level < 0 and not first.is_meta and not _is_legacy_batched(first)
@@ -65,9 +66,10 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def is_generated(frame: FrameType) -> bool:
-    """Whether Inductor wrote the frame's code."""
-    return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
+def is_plumbing(frame: FrameType) -> bool:
+    """Whether Inductor wrote the frame's code, or it is a mode or a subclass that passes a call on."""
+    is_handler = frame.f_code.co_name in ("__torch_dispatch__", "__torch_function__")
+    return is_handler or str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
@@ -125,7 +127,6 @@ def restart_scaler_step(scaler: Any) -> None:
 
 
 no_torch_function = torch._C.DisableTorchFunction
-no_dispatch_modes: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 is_batched = torch._C._functorch.is_batchedtensor
 in_transform = _transforms_are_active
 _KEY = torch._C.DispatchKey
@@ -196,7 +197,7 @@ def are_real(keys: Any, tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def is_real(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in _PLAIN_TYPES and torch._C._dispatch_keys(tensor).has(_KEY.Python):
+    if type(tensor) not in PLAIN_TYPES and torch._C._dispatch_keys(tensor).has(_KEY.Python):
         return False
     is_dense = tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
     return is_dense and (tensor.is_cpu or tensor.is_cuda) and not torch._is_functional_tensor(tensor)
@@ -217,10 +218,6 @@ def is_tracing_for_inductor() -> bool:
     return "inductor" in (getattr(backend, "_compiler_name", None), getattr(backend, "compiler_name", None))
 
 
-def is_dtensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
 def is_sharded(tensor: Any, dim: int) -> bool:
     return is_dtensor(tensor) and any(placement.is_shard(dim % tensor.dim()) for placement in tensor.placements)
 
@@ -232,3 +229,86 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+ExceptionWrapper: Any = torch._utils.ExceptionWrapper
+
+
+def is_dtensor(value: object) -> bool:
+    # Without importing it, which takes a second: nobody holds one until it is imported.
+    return type(value) not in PLAIN_TYPES and isinstance(
+        value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    )
+
+
+def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
+    """The dense memory behind a tensor, and the expression that gives it. None if it has none to read."""
+    if torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return None
+    suffix = ""
+    if tensor.layout is not torch.strided or type(tensor) not in PLAIN_TYPES or tensor.is_nested:
+        if is_dtensor(tensor):
+            tensor, suffix = tensor._local_tensor, ".to_local()"  # type: ignore[attr-defined]
+        elif tensor.is_sparse:
+            tensor, suffix = tensor.detach()._values(), "._values()"
+        elif tensor.is_mkldnn:
+            return None
+        elif tensor.is_nested or tensor.layout is not torch.strided:
+            tensor, suffix = tensor.detach().values(), ".values()"
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        tensor = tensor.detach().as_subclass(torch.Tensor)
+    # FSDP frees a parameter's storage between uses.
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor._is_zerotensor() or not tensor.untyped_storage().nbytes():
+        return None
+    return tensor, suffix
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """Grows with each in-place change. None for an inference tensor, which keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Selective checkpointing, for one, needs both of its runs to make the same calls."""
+    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+
+
+def running_node() -> Any:
+    """The autograd node whose backward this thread is in, or None."""
+    return torch._C._current_autograd_node()
+
+
+def node_of_base(view: torch.Tensor) -> Any:
+    return None if view._base is None else view._base.grad_fn
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    return "_former_parameters" in module.__dict__
+
+
+def own_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Also those of a replica, which hides them from `parameters()`."""
+    parameters = module.__dict__.get("_former_parameters") or module._parameters
+    return ((name, tensor) for name, tensor in parameters.items() if tensor is not None)
+
+
+def own_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, tensor) for name, tensor in module._buffers.items() if tensor is not None)
+
+
+def replicate_in_place(network: torch.nn.Module, shares_buffers: bool) -> torch.nn.Module:
+    """One replica as `torch.nn.parallel.replicate` makes them, but on the network's own device."""
+    copies = {module: module._replicate_for_data_parallel() for module in network.modules()}
+    tensors: dict[torch.Tensor | None, torch.Tensor] = {
+        tensor: tensor.view_as(tensor) for tensor in network.parameters()
+    }
+    tensors.update({tensor: tensor if shares_buffers else tensor.clone() for tensor in network.buffers()})
+    for module, copy in copies.items():
+        copy._modules = {name: copies.get(child) for name, child in children(module).items()}
+        copy._buffers = {name: tensors.get(tensor) for name, tensor in module._buffers.items()}
+        copy._parameters = {name: None for name, tensor in module._parameters.items() if tensor is None}
+        copy._former_parameters = {name: tensors[tensor] for name, tensor in own_parameters(module)}
+        for name, tensor in copy._former_parameters.items():
+            setattr(copy, name, tensor)
+    return copies[network]  # type: ignore[no-any-return]

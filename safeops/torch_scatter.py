@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from safeops._faults.settings import Checks, Finite, OnFault
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops.groups import Groups
 from safeops._ops.reductions import at_least_float32
 
@@ -30,6 +31,7 @@ __all__ = [
 _CHECKS = {name: Checks(name, "index", "src") for name in __all__}
 
 
+@short_traceback
 def scatter(
     src: Tensor,
     index: Tensor,
@@ -52,6 +54,7 @@ def scatter(
     return groups.mean(src, out) if reduce == "mean" else groups.sum(src, out)
 
 
+@short_traceback
 def scatter_sum(
     src: Tensor,
     index: Tensor,
@@ -66,6 +69,7 @@ def scatter_sum(
     return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_sum"].under(on_fault, finite)).sum(src, out)
 
 
+@short_traceback
 def scatter_add(
     src: Tensor,
     index: Tensor,
@@ -80,6 +84,7 @@ def scatter_add(
     return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_add"].under(on_fault, finite)).sum(src, out)
 
 
+@short_traceback
 def scatter_mul(
     src: Tensor,
     index: Tensor,
@@ -94,6 +99,7 @@ def scatter_mul(
     return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_mul"].under(on_fault, finite)).product(src, out)
 
 
+@short_traceback
 def scatter_mean(
     src: Tensor,
     index: Tensor,
@@ -108,6 +114,7 @@ def scatter_mean(
     return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_mean"].under(on_fault, finite)).mean(src, out)
 
 
+@short_traceback
 def scatter_min(
     src: Tensor,
     index: Tensor,
@@ -124,6 +131,7 @@ def scatter_min(
     )
 
 
+@short_traceback
 def scatter_max(
     src: Tensor,
     index: Tensor,
@@ -140,6 +148,7 @@ def scatter_max(
     )
 
 
+@short_traceback
 def scatter_softmax(
     src: Tensor,
     index: Tensor,
@@ -156,6 +165,7 @@ def scatter_softmax(
     return (exponentials / groups.spread(groups.sum(exponentials), if_bad=torch.inf)).to(src.dtype)
 
 
+@short_traceback
 def scatter_log_softmax(
     src: Tensor,
     index: Tensor,
@@ -174,6 +184,7 @@ def scatter_log_softmax(
     return groups.checked_output(result.to(src.dtype), given=centred)
 
 
+@short_traceback
 def scatter_logsumexp(
     src: Tensor,
     index: Tensor,
@@ -197,6 +208,7 @@ def scatter_logsumexp(
     return result if out is None else out.copy_(result)
 
 
+@short_traceback
 def scatter_std(
     src: Tensor,
     index: Tensor,

@@ -46,11 +46,13 @@ def test_raise_is_one_launch_and_one_wait(sim):
 
 def test_a_step_waits_once_and_only_for_deferred_checks(sim):
     step = torch.optim.SGD([torch.ones(1, requires_grad=True)]).step
-    look_up([1], "cpu", on_fault="warn")
+    for device in (0, 1):
+        with sim.installed(device):
+            look_up([1], "cpu", on_fault="warn")
     assert calls_during(sim, step, *WAITS_AND_COPIES) == {}
     for _ in range(3):
         look_up([1], "cpu", on_fault="defer")
-    assert calls_during(sim, step, *WAITS_AND_COPIES) == {"cudaDeviceSynchronize": 1}
+    assert calls_during(sim, step, *WAITS_AND_COPIES) == {"cudaDeviceSynchronize": 2}  # one for each device
     assert calls_during(sim, step, *WAITS_AND_COPIES) == {}
 
 

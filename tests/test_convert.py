@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import safeops
-from tests.support import assert_equal, fault_of, fields
+from tests.support import ROOT, assert_equal, fault_of, fields
 
 
 class Scaled(nn.Embedding):
@@ -171,3 +171,10 @@ def test_it_says_what_it_cannot_check():
     assert "plain" not in str(caught[0].message)
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
         safeops.convert(model.state_dict())
+
+
+def test_a_stored_converted_model_opens():
+    model = torch.load(ROOT / "tests" / "stored" / "converted.pt", weights_only=False)
+    assert [table(torch.tensor(1)).item() for table in model] == [2, 6]
+    assert [fault_of(table, torch.tensor(2)).value for table in model] == [2, 2]
+    assert [type(table) for table in safeops.revert(model)] == [nn.Embedding, Scaled]

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,8 +44,15 @@ def test_the_text(device, monkeypatch):
         "  in:   semseg.0 (Embedding(151, 8))",
         f"  at:   {os.path.join('tests', 'test_faults.py')}:{line} in test_the_text",
         "  note: 30 of 3,000 indices are out of range, all of them 255",
+        "  help: 255 likely marks unlabelled pixels, and embedding has no ignore_index; map it to a valid index first, "
+        "and mask the result",
     ]
     assert fields(caught.value, "module", "call_site", "valid", "dim") == ("semseg.0", (__file__, line), range(151), 0)
+
+
+def test_the_traceback_ends_near_the_users_line(device):
+    fault = fault_of(safeops.gather, torch.ones(2, device=device), 0, torch.tensor([2], device=device))
+    assert [frame.name for frame in traceback.extract_tb(fault.__traceback__)] == ["fault_of", "gather"]
 
 
 def test_an_expanded_index_counts_both_ways(device):

@@ -242,7 +242,8 @@ def test_having_been_entered_it_changes_no_graph():
 
         class Model(torch.nn.Module):
             def forward(self, x, i):
-                return F.cross_entropy(x.take_along_dim(i[None], 1), i[:1]), F.one_hot(i, 3), F.embedding_bag(i[None], x)
+                loss = F.cross_entropy(x.take_along_dim(i[None], 1), i[:1])
+                return loss, F.one_hot(i, 3), F.embedding_bag(i[None], x)
 
         def ops():
             program = torch.export.export(Model(), (torch.ones(3, 3)[:1], torch.zeros(3, dtype=torch.long)))

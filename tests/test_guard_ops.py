@@ -321,7 +321,7 @@ def test_what_stock_hides_inside_transforms(device):
     with safeops.guard():
         assert [fields(fault_of(call), "op", "value") for call in calls.values()] == [(op, 4) for op in calls]
         with safeops.collect() as faults:
-            rows = [call() for call in calls.values()][0]
+            rows, *_ = [call() for call in calls.values()]
     assert rows.flatten().tolist() == [0, 0, 5, 5]
     assert {"embedding", "one_hot", "nll_loss", "take_along_dim"} <= {fault.op for fault in faults}
 
@@ -335,3 +335,10 @@ def test_going_on_where_stock_autograd_saved_the_bad_data(device):
         x.take_along_dim(torch.tensor([7], device=device), 0)
     assert x.grad.tolist() == [-1, 0, -2]
     assert [fault.op for fault in faults] == ["binary_cross_entropy", "masked_scatter", "take_along_dim"]
+
+
+def test_a_guess_at_the_shape_of_the_ids_never_changes_the_bags(device):
+    ids, x = torch.tensor([[0, 1], [4, 2]], device=device), table(device)
+    with safeops.guard(on_fault="defer"):
+        sums = F.embedding_bag(ids.view(-1), x, ids.new_tensor([0, 3]), mode="sum")
+    torch.testing.assert_close(sums, torch.stack([x[0] + x[1] + x[4], x[2]]))

@@ -235,3 +235,16 @@ def test_a_fault_pending_at_exit_fails_the_process():
     assert result.returncode == 1
     assert result.stdout.splitlines() == ["child 0", "child 1", "later handler", "earlier handler"]
     assert [result.stderr.count(f"input[0] is {bad_id},") for bad_id in (4, 5, 6)] == [1, 1, 1]
+
+
+def test_a_pool_worker_raises_at_once():
+    result = run_script("""
+        import multiprocessing, torch, safeops
+
+        def look_up(id):
+            return safeops.embedding(torch.tensor(id), torch.ones(2, 1), on_fault="defer").item()
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.map(look_up, [1, 5])
+    """)
+    assert (result.returncode, "OutOfBoundsError: embedding: input is 5" in result.stderr) == (1, True)

@@ -14,12 +14,13 @@ from typing import NamedTuple, Protocol
 
 from safeops import _native
 from safeops._faults import ledger
-from safeops._faults.fault import Fault, Finding, Site
+from safeops._faults.fault import Fault
+from safeops._faults.finding import Finding, Site
 from safeops._faults.ledger import Destination
 
 _MOST_CONTEXTS = 16_384
 # Sites past the size of the pool share these, so a shared record still reaches the right place.
-_SHARED_RECORDS = {"defer": 0, "warn": 1, "collect": 2}
+SHARED_RECORDS = {"defer": 0, "warn": 1, "collect": 2}
 
 
 class RawFault(NamedTuple):
@@ -91,11 +92,11 @@ class _Channel:
 
     def _new_route(self, call: Call, owner: object) -> int:
         self.is_used = True
-        record = self._records.get(owner, len(_SHARED_RECORDS) + len(self._records))
+        record = self._records.get(owner, len(SHARED_RECORDS) + len(self._records))
         if record < _native.library.DEFERRED_RECORDS:
             self._records[owner] = record
         else:
-            record = _SHARED_RECORDS[call.destination if isinstance(call.destination, str) else "collect"]
+            record = SHARED_RECORDS[call.destination if isinstance(call.destination, str) else "collect"]
         self._latest[record] = call
         shift: int = _native.library.CONTEXT_SHIFT
         context = next(self._serials) << shift | record

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from safeops._faults.errors import SafeOpsError
-from safeops._faults.finding import Finding as Finding
-from safeops._faults.finding import Site as Site
+from safeops._faults.finding import Finding, Site
 from safeops._faults.hints import hints_for
 from safeops._faults.place import Line
+from safeops._faults.ranks import own_rank
 
 
 @dataclass
@@ -22,6 +20,7 @@ class Fault:
     finding: Finding | None  # None if the call's shapes were forgotten before it ran
     ticket: int
     repeats: int = 0
+    rank: int | None = field(default_factory=own_rank)  # now, since the group may be gone when it is raised
 
     def to_error(self, others: Sequence[Fault] = ()) -> SafeOpsError:
         site, finding = self.site, self.finding
@@ -34,7 +33,7 @@ class Fault:
             op=site.op,
             repeats=self.repeats,
             device=site.device,
-            rank=_rank(),
+            rank=self.rank,
             phase=site.phase,
             module=site.place.module and site.place.module.path,
             call_site=site.call_site,
@@ -43,7 +42,7 @@ class Fault:
         )
 
     def _headline(self) -> str:
-        site, finding, rank = self.site, self.finding, _rank()
+        site, finding, rank = self.site, self.finding, self.rank
         op = site.op if site.phase == "forward" else f"{site.op} (backward)"
         where = f"on {site.device}" if rank is None else f"on {site.device} of rank {rank}"
         if finding is None:
@@ -53,7 +52,7 @@ class Fault:
 
     def _summary(self) -> str:
         line = self.site.place.line
-        return f"{self._headline()}, at {_show(line)}" if line else self._headline()
+        return f"{self._headline()}, at {show_line(line)}" if line else self._headline()
 
     def _details(self) -> list[str]:
         line, user_line, module, _ = self.site.place
@@ -63,9 +62,9 @@ class Fault:
                 f"  in:   {module.path} ({module.description})" if module.path else f"  in:   {module.description}"
             )
         if line:
-            details.append(f"  at:   {_show(line)}")
+            details.append(f"  at:   {show_line(line)}")
         if user_line:
-            details.append(f"  from: {_show(user_line)}")
+            details.append(f"  from: {show_line(user_line)}")
         notes = list(self.finding.notes) if self.finding else []
         if self.repeats:
             notes.append(f"{self.repeats:,} later {'call' if self.repeats == 1 else 'calls'} from here faulted too")
@@ -79,12 +78,7 @@ def subscript(name: str, position: tuple[int, ...]) -> str:
     return f"{name}[{', '.join(map(str, position))}]" if position else name
 
 
-def _rank() -> int | None:
-    distributed = torch.distributed
-    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
-
-
-def _show(line: Line) -> str:
+def show_line(line: Line) -> str:
     try:
         filename = line.filename.removeprefix(os.getcwd() + os.sep)
     except OSError:  # the folder was deleted

@@ -25,10 +25,18 @@ class Finding(NamedTuple):
     dim: int | None = None
     lowest: int | None = None
     highest: int | None = None
+    replica: int | None = None
     # Evidence for hints alone.
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     ignore_index: int | None = None
+
+    def in_replica(self, replica: int | None) -> Finding:
+        if replica is None:
+            return self
+        return self._replace(
+            complaint=", ".join(filter(None, [self.complaint, f"in replica {replica}"])), replica=replica
+        )
 
 
 class Site(NamedTuple):

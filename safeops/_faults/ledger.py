@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import os
 import threading
 import warnings
@@ -13,7 +14,8 @@ import torch
 
 from safeops._faults import ranks
 from safeops._faults.errors import CallSite, SafeOpsError, SafeOpsWarning
-from safeops._faults.fault import Fault, Site
+from safeops._faults.fault import Fault
+from safeops._faults.finding import Site
 
 # "raise", "defer", "warn", the depth of the collect() block that takes the fault, or a function
 # that takes it as mere evidence, which is neither counted nor logged.
@@ -37,9 +39,15 @@ def destination_for(on_fault: str) -> Destination:
     destination = len(collectors) or on_fault
     if destination not in ("raise", "warn") and torch.utils.data.get_worker_info() is not None:
         return "raise"  # nobody would ask a DataLoader worker later
-    if destination == "defer" and is_closed:
+    if destination == "defer" and (is_closed or _is_pool_worker()):
         return "raise"
     return destination
+
+
+def _is_pool_worker() -> bool:
+    """A multiprocessing.Pool kills its workers, with whatever they have pending."""
+    process = multiprocessing.current_process()
+    return process.daemon and "PoolWorker" in process.name
 
 
 def fault_counts() -> dict[CallSite | None, int]:

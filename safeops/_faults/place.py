@@ -114,14 +114,14 @@ def _walk_stack() -> tuple[Line | None, Line | None, list[FrameType]]:
     line = user_line = None
     calls = []
     is_located = False
-    module_call, is_generated = _torch_internals.MODULE_CALL, _torch_internals.is_generated
+    module_call, is_plumbing = _torch_internals.MODULE_CALL, _torch_internals.is_plumbing
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         code = frame.f_code
         if code is module_call:
             calls.append(frame)
         elif (
-            not is_located and (origin := _origin(code.co_filename)) is not _Origin.INTERNAL and not is_generated(frame)
+            not is_located and (origin := _origin(code.co_filename)) is not _Origin.INTERNAL and not is_plumbing(frame)
         ):
             is_located = origin is _Origin.USER
             if line is None:

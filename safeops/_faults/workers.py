@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from safeops._faults.errors import SafeOpsError
-from safeops._torch_internals_parallel import ExceptionWrapper
+from safeops._torch_internals import ExceptionWrapper
 
 
 def install() -> None:

@@ -20,7 +20,7 @@ def scan_unwrapped(use: Use, call: Call) -> bool:
     index = _torch_internals.without_transforms(use.index)
     if _torch_internals.is_traced() or not _torch_internals.is_real(index):
         return False
-    with _torch_internals.outside_transforms(), _torch_internals.no_dispatch_modes():
+    with _torch_internals.outside_transforms(), _torch_internals.hidden_from_dispatch_modes():
         use._replace(index=index).scan(call)
     return True
 

@@ -39,7 +39,7 @@ def intercept(
     if stands_in and above_autograd and not rule.always_stands_in and _torch_internals.saved_tensors_are_hooked():
         # Checkpointing wants a recomputation to save what the first run did, whatever the options are by then.
         for use in (_uses(rule, args, kwargs) or ()) if rule.stock_hides_faults else ():
-            with _torch_internals.no_dispatch_modes():
+            with _torch_internals.hidden_from_dispatch_modes():
                 use.scan(call)
         return call.stock(*args, **kwargs)
 
@@ -52,7 +52,7 @@ def intercept(
                 with torch.set_grad_enabled(above_autograd and torch.is_grad_enabled()):
                     return _stand_in(rule, call, args, kwargs)
             if rule.inspect is not None:
-                with torch.no_grad(), _torch_internals.no_dispatch_modes():
+                with torch.no_grad(), _torch_internals.hidden_from_dispatch_modes():
                     rule.inspect(call, *args, **_without_out(kwargs))
                 uses = []
         except (SafeOpsError, torch.OutOfMemoryError):
@@ -60,7 +60,7 @@ def intercept(
         except _ARGUMENT_ERRORS:
             # Stock has the last word on arguments. If it takes these, its kernel cannot go on past a fault.
             call, interception.must_raise = call._replace(on_fault="raise"), True
-        with _torch_internals.no_dispatch_modes():
+        with _torch_internals.hidden_from_dispatch_modes():
             for use in uses:
                 use.scan(call)
         return call.stock(*args, **kwargs)

@@ -69,12 +69,9 @@ def _bag(
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
     """The three results after the first serve only stock's backward, which will not run."""
-    shaped = functional_frames.ids_as_passed(ids)
-    if scales is not None and scales.shape == ids.shape:
-        scales = scales.view(shaped.shape)
-    result = embedding_bag.embedding_bag(
-        shaped, weight, offsets if shaped is ids else None, None, 2, by_frequency, _BAG_MODES[mode], sparse, scales,
-        include_last_offset, padding_idx, finite=call.finite,
+    result = embedding_bag.checked_bags(
+        ids, weight, offsets, None, 2, by_frequency, _BAG_MODES[mode], sparse, scales, include_last_offset, padding_idx,
+        call.check("input", "weight"), functional_frames.ids_as_passed(ids).shape,
     )  # fmt: skip
     return result, ids.new_empty(0), ids.new_empty(0), ids.new_empty(0)
 

@@ -7,7 +7,7 @@ import operator
 import torch
 from torch import Tensor
 
-from safeops._torch_internals_parallel import PLAIN_TYPES, is_dtensor
+from safeops._torch_internals import PLAIN_TYPES, is_dtensor
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 

@@ -39,7 +39,7 @@ def prepare_out(op: str, out: Tensor, shape: Sequence[int], like: Tensor, *unsha
             warnings.warn(
                 f"An output with one or more elements was resized since it had shape {list(out.shape)}, which does "
                 f"not match the required output shape {list(shape)}.",
-                stacklevel=4,
+                stacklevel=5,
             )
         out.resize_(shape)
     refuse_overlap(op, out, *unshared)

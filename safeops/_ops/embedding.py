@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, kernels, linear, reductions
 from safeops._ops.indexing import ROWS, Indexing
 from safeops._ops.primitive import Grads, plain_apply
 from safeops._ops.sparse import sparse_gradient
 from safeops._ops.update import Update, apply_in_place
-from safeops._torch_internals import are_plain
-from safeops._torch_internals_parallel import is_dtensor
+from safeops._torch_internals import are_plain, is_dtensor
 
 # mypy: disable-error-code="override"
 
@@ -24,6 +24,7 @@ _EMBEDDING = Checks("embedding", "input", "weight")
 _NAMES = ("weight", "input")
 
 
+@short_traceback
 def embedding(
     input: Tensor,
     weight: Tensor,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, kernels, reductions
 from safeops._ops.embedding import renorm_, table_gradient, wrap_padding_idx
 from safeops._ops.indexing import ROWS, Indexing
@@ -22,6 +23,7 @@ _EMBEDDING_BAG = Checks("embedding_bag", "input", "weight")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+@short_traceback
 def embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -39,8 +41,26 @@ def embedding_bag(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.nn.functional.embedding_bag`, checking the offsets, each id, each row and each result."""
-    check = _EMBEDDING_BAG.under(on_fault, finite)
-    scales = per_sample_weights
+    options = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset)
+    return checked_bags(input, weight, offsets, *options, padding_idx, _EMBEDDING_BAG.under(on_fault, finite))
+
+
+def checked_bags(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool,
+    mode: str,
+    sparse: bool,
+    scales: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    check: Check,
+    reported_shape: Sequence[int] | None = None,
+) -> Tensor:
+    """`reported_shape` is the shape that `input` had before somebody flattened it. Only reports use it."""
     if isinstance(input, Tensor) and input.is_nested:
         jagged: Any = input
         input, offsets, include_last_offset = jagged.values().reshape(-1), jagged.offsets(), True
@@ -53,6 +73,8 @@ def embedding_bag(
     if input.dim() == 2:
         include_last_offset = False
     input, offsets = _as_indices(input, _offsets(input, offsets, include_last_offset))
+    if reported_shape is not None:
+        input, scales = input.view(reported_shape), None if scales is None else scales.view(reported_shape)
     try:
         padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, weight.shape[0])
     except AssertionError as error:

@@ -11,7 +11,8 @@ import torch
 from safeops import _native
 from safeops._faults.channel import RawFault
 from safeops._faults.errors import InvalidValueError, NonFiniteError, OutOfBoundsError
-from safeops._faults.fault import Finding, subscript
+from safeops._faults.fault import subscript
+from safeops._faults.finding import Finding
 from safeops._ops.indexing import ADDED, BROADCAST, BY_ELEMENT, OWN, Indexing
 
 Shape = tuple[int, ...]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from safeops import _torch_internals
 from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, destination, kernels, linear, subscripts
 from safeops._ops.indexing import ADDED, Indexing, at_least_1d, broadcast
 
@@ -19,6 +20,7 @@ INDEX = Checks("index", None, "input")
 _NAMES = ("input", "index")
 
 
+@short_traceback
 def gather(
     input: Tensor,
     dim: int,
@@ -41,6 +43,7 @@ def gather(
     return select(input, index, Indexing(dim), shape, sparse_grad, out, check)
 
 
+@short_traceback
 def index_select(
     input: Tensor,
     dim: int,
@@ -63,6 +66,7 @@ def index_select(
     return select(input, index, Indexing(dim, 0), shape, False, out, check)
 
 
+@short_traceback
 def take_along_dim(
     input: Tensor,
     indices: Tensor,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, destination, scan, subscripts
 from safeops._ops.indexing import broadcast
 from safeops._ops.update import Update, apply, apply_in_place
@@ -15,6 +16,7 @@ from safeops._ops.update import Update, apply, apply_in_place
 _INDEX_PUT = Checks("index_put", "indices[0]", "values")
 
 
+@short_traceback
 def index_put(
     input: Tensor,
     indices: Sequence[Tensor],
@@ -25,9 +27,10 @@ def index_put(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.index_put`, checking each index of each index tensor, and each value that it writes."""
-    return put(input, indices, values, accumulate, False, _INDEX_PUT.under(on_fault, finite))
+    return put(input, _without_none(indices), values, accumulate, False, _INDEX_PUT.under(on_fault, finite))
 
 
+@short_traceback
 def index_put_(
     input: Tensor,
     indices: Sequence[Tensor],
@@ -38,14 +41,19 @@ def index_put_(
     finite: Finite | None = None,
 ) -> Tensor:
     """`input.index_put_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
-    return put(input, indices, values, accumulate, True, _INDEX_PUT.under(on_fault, finite))
+    return put(input, _without_none(indices), values, accumulate, True, _INDEX_PUT.under(on_fault, finite))
+
+
+def _without_none(indices: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Stock takes None only from a subscript."""
+    if not isinstance(indices, (tuple, list)) or any(index is None for index in indices):
+        raise TypeError(f"index_put(): argument 'indices' must be tuple of Tensors, not {type(indices).__name__}")
+    return indices
 
 
 def put(
     input: Tensor, indices: subscripts.Indices, values: Tensor, accumulate: bool, in_place: bool, check: Check
 ) -> Tensor:
-    if not isinstance(indices, (tuple, list)):
-        raise TypeError(f"index_put(): argument 'indices' must be tuple of Tensors, not {type(indices).__name__}")
     indices = subscripts.validated(check.op, input, indices)
     values = subscripts.beside(check.op, input, "values", values, may_move=getattr(values, "ndim", None) == 0)
     tensors = [index for index in indices if index is not None]

@@ -10,7 +10,7 @@ import torch
 from safeops import _native
 from safeops._faults import ledger, place
 from safeops._faults.channel import Call, Explainer, RawFault, channel
-from safeops._faults.fault import Site
+from safeops._faults.finding import Site
 from safeops._faults.settings import Check, interception
 
 _C = _native.library  # for its constants

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault, interception
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, scan
 from safeops._ops.indexing import Indexing
 
@@ -17,6 +18,7 @@ _NLL_LOSS = Checks("nll_loss", "target", None)
 _CROSS_ENTROPY = Checks("cross_entropy", "target", None)
 
 
+@short_traceback
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -37,6 +39,7 @@ def nll_loss(
     return checked_loss(loss, input, target, ignore_index, _NLL_LOSS.under(on_fault, finite))
 
 
+@short_traceback
 def cross_entropy(
     input: Tensor,
     target: Tensor,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, kernels
 from safeops._ops.indexing import Indexing
 from safeops._ops.primitive import Grads, Primitive, batch_first
@@ -26,6 +27,7 @@ _NARROW_INTEGERS = {
 _INT64_MAX = 2**63 - 1
 
 
+@short_traceback
 def check_finite(
     t: Tensor, name: str = "input", *, on_fault: OnFault | None = None, finite: Finite | None = None
 ) -> Tensor:
@@ -41,6 +43,7 @@ def check_finite(
     return t
 
 
+@short_traceback
 def check_range(
     t: Tensor,
     low: int,

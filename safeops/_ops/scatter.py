@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, destination, kernels, linear, reductions
 from safeops._ops.indexing import ADDED, BY_ELEMENT, Indexing, at_least_1d
 from safeops._ops.update import Update, apply, apply_in_place
@@ -18,6 +19,7 @@ _REDUCTIONS = {"sum": "sum", "mean": "sum", "prod": "product", "amax": "max", "m
 _LEGACY_REDUCTIONS = {None: "assign", "add": "sum", "multiply": "product"}
 
 
+@short_traceback
 def scatter(
     input: Tensor,
     dim: int,
@@ -34,6 +36,7 @@ def scatter(
     return apply(input, _scatter(input, dim, index, src, value, reduce, _SCATTER.under(on_fault, finite)), out)
 
 
+@short_traceback
 def scatter_(
     input: Tensor,
     dim: int,
@@ -49,6 +52,7 @@ def scatter_(
     return apply_in_place(input, _scatter(input, dim, index, src, value, reduce, _SCATTER.under(on_fault, finite)))
 
 
+@short_traceback
 def scatter_add(
     input: Tensor,
     dim: int,
@@ -67,6 +71,7 @@ def scatter_add(
     return apply(input, _by_element(input, dim, index, src, "sum", check), out)
 
 
+@short_traceback
 def scatter_add_(
     input: Tensor,
     dim: int,
@@ -82,6 +87,7 @@ def scatter_add_(
     return apply_in_place(input, _by_element(input, dim, index, src, "sum", check))
 
 
+@short_traceback
 def scatter_reduce(
     input: Tensor,
     dim: int,
@@ -104,6 +110,7 @@ def scatter_reduce(
     return out.copy_(reduced_with_counts(input, update, reduce == "mean", include_self))
 
 
+@short_traceback
 def scatter_reduce_(
     input: Tensor,
     dim: int,
@@ -125,6 +132,7 @@ def scatter_reduce_(
     return destination.overwrite(update.check.op, input, result, index, src)
 
 
+@short_traceback
 def one_hot(
     input: Tensor, num_classes: int = -1, *, on_fault: OnFault | None = None, finite: Finite | None = None
 ) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from safeops._faults.settings import Check, Checks, Finite, OnFault
+from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, destination, kernels, linear, scan
 from safeops._ops.indexing import Indexing, at_least_1d
 from safeops._ops.update import Update, apply, apply_in_place
@@ -16,6 +17,7 @@ _INDEX_FILL = Checks("index_fill", "index", None)
 _NAMES = ("input", "index", "source")
 
 
+@short_traceback
 def index_add(
     input: Tensor,
     dim: int,
@@ -31,6 +33,7 @@ def index_add(
     return apply(input, _add(input, dim, index, source, alpha, _INDEX_ADD.under(on_fault, finite)), out)
 
 
+@short_traceback
 def index_add_(
     input: Tensor,
     dim: int,
@@ -45,6 +48,7 @@ def index_add_(
     return apply_in_place(input, _add(input, dim, index, source, alpha, _INDEX_ADD.under(on_fault, finite)))
 
 
+@short_traceback
 def index_copy(
     input: Tensor,
     dim: int,
@@ -62,6 +66,7 @@ def index_copy(
     return apply(input, _copy(input, dim, index, source, _INDEX_COPY.under(on_fault, finite)), out)
 
 
+@short_traceback
 def index_copy_(
     input: Tensor,
     dim: int,
@@ -75,6 +80,7 @@ def index_copy_(
     return apply_in_place(input, _copy(input, dim, index, source, _INDEX_COPY.under(on_fault, finite)))
 
 
+@short_traceback
 def index_fill(
     input: Tensor,
     dim: int,
@@ -91,6 +97,7 @@ def index_fill(
     return apply(input, _fill(input, dim, index, value, check), None)
 
 
+@short_traceback
 def index_fill_(
     input: Tensor,
     dim: int,

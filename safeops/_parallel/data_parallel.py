@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
-from safeops import _nested, _torch_internals_parallel, _watch
+from safeops import _nested, _torch_internals, _watch
 from safeops._faults import place
 from safeops._faults.settings import Finite, OnFault, validated
 from safeops._parallel import replicas as running
@@ -75,7 +75,7 @@ class DataParallel(torch.nn.DataParallel[_Module]):
     def replicate(self, module: _Module, device_ids: Sequence[Any]) -> list[Any]:
         if not are_cpus(device_ids):
             return super().replicate(module, device_ids)
-        return [_torch_internals_parallel.replicate_in_place(module, number == 0) for number in range(len(device_ids))]
+        return [_torch_internals.replicate_in_place(module, number == 0) for number in range(len(device_ids))]
 
     def parallel_apply(self, replicas: Sequence[_Module], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
         origin = place.current_place()

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops import _native, _nested, _torch_internals_parallel
+from safeops import _native, _nested, _torch_internals
 from safeops._faults import ledger, place, ranks
 from safeops._faults.channel import RawFault
 from safeops._faults.errors import ReplicaMismatchError, SafeOpsError
-from safeops._faults.fault import Finding, Site, _show
-from safeops._faults.replicas import in_replica
+from safeops._faults.fault import show_line
+from safeops._faults.finding import Finding, Site
 from safeops._faults.settings import Check, Checks, Finite, OnFault
 from safeops._ops import explain
 from safeops._ops.launch import launch
@@ -117,7 +117,7 @@ class _Joiner:
             f"but {describe(other)} in replica {usual}"
         ]
         if here.line:
-            lines.append(f"  at:   {_show(here.line)}")
+            lines.append(f"  at:   {show_line(here.line)}")
         lines.append(f"  note: {len(odd)} of {len(values)} replicas {'differs' if len(odd) == 1 else 'differ'}")
         hints = _hints(value, other, self._dim)
         site = Site("parallel.gather", path, "forward", here, device or torch.device("cpu"))
@@ -148,11 +148,11 @@ class _ReplicaScan(NamedTuple):
     replica: int
 
     def explain(self, raw: RawFault) -> Finding:
-        return in_replica(self.scan.explain(raw), self.replica)
+        return Finding.in_replica(self.scan.explain(raw), self.replica)
 
 
 def _scan(tensor: Tensor, path: str, replica: int, check: Check) -> None:
-    if stored := _torch_internals_parallel.stored_values(tensor):
+    if stored := _torch_internals.stored_values(tensor):
         values, name = stored[0], path + stored[1]
         explainer = _ReplicaScan(explain.ValueScan(name, values.dtype, values.shape), replica)
         launch(_native.scan_values, (values.detach(),), 0, check.named(None, name), lambda: explainer)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from safeops import _torch_internals_parallel
+from safeops import _torch_internals
 from safeops._faults.place import ModuleName
-from safeops._torch_internals_parallel import own_parameters
+from safeops._torch_internals import own_parameters
 from safeops._watch.probes import Prober
 from safeops._watch.records import Crossing, ModuleCall, Segment, clock
 
@@ -81,7 +81,7 @@ class GradientRecorder:
 
     def _running_segment(self) -> Segment | None:
         """During a checkpoint's recomputation, the segment that holds the checkpoint."""
-        node = _torch_internals_parallel.running_node()
+        node = _torch_internals.running_node()
         owner = None if node is None else node.metadata.get(self._key)
         return owner if isinstance(owner, Segment) else None
 
@@ -89,7 +89,7 @@ class GradientRecorder:
         node: Any = tensor.grad_fn
         if node is not None and isinstance(names := node.metadata.setdefault(self._key, {}), dict):
             names[tensor.output_nr] = name
-            if (base := _torch_internals_parallel.node_of_base(tensor)) is not None:
+            if (base := _torch_internals.node_of_base(tensor)) is not None:
                 base.metadata.setdefault(self._key, {})  # an in-place change of the view goes straight to it
 
     def _claim(self, call: ModuleCall, module: Module, tensors: _Named) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from safeops._faults.fault import Fault, Finding, Site, subscript
+from safeops._faults.fault import Fault, subscript
+from safeops._faults.finding import Finding, Site
 from safeops._faults.ledger import Destination
 from safeops._faults.place import ModuleName, Place
-from safeops._faults.replicas import in_replica
 from safeops._watch.probes import Probe
 from safeops._watch.records import Crossing, ModuleCall, Sighting, Suspect
 
@@ -208,7 +208,7 @@ def _fault(birth: _Birth, model: ModuleName) -> Fault:
     finding = finding._replace(argument=name + finding.argument, notes=(*birth.notes, *finding.notes))
     place = Place(call.line, call.user_line, call.module) if call else Place(None, None, model)
     site = Site("watch", finding.argument, birth.phase, place, probe.device)
-    return Fault(site, in_replica(finding, call.replica if call else None), probe.ticket)
+    return Fault(site, Finding.in_replica(finding, call.replica if call else None), probe.ticket)
 
 
 def _name(call: ModuleCall) -> str:

@@ -16,7 +16,7 @@ from safeops import _nested, _torch_internals
 from safeops._faults import place
 from safeops._faults.channel import channel
 from safeops._faults.errors import add_note
-from safeops._torch_internals_parallel import is_replica, own_buffers, own_parameters
+from safeops._torch_internals import is_replica, own_buffers, own_parameters
 from safeops._watch import blame, probes
 from safeops._watch.backward import GradientRecorder
 from safeops._watch.records import ModuleCall, Sighting

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safeops import _native, _torch_internals_parallel
-from safeops._faults.channel import _SHARED_RECORDS, Call, RawFault, channel
-from safeops._faults.fault import Fault, Finding, Site
+from safeops import _native, _torch_internals
+from safeops._faults.channel import SHARED_RECORDS, Call, RawFault, channel
+from safeops._faults.fault import Fault
+from safeops._faults.finding import Finding, Site
 from safeops._faults.place import Place
 from safeops._ops.explain import ValueScan
 
@@ -66,11 +67,11 @@ class Prober:
     def probe(self, tensor: Tensor, may_be_mask: bool = False) -> Probe | None:
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return None
-        version = _torch_internals_parallel.version(tensor)
+        version = _torch_internals.version(tensor)
         seen = self._seen.get(id(tensor))
         if seen and seen[0]() is tensor and seen[1] == version:
             return seen[2]
-        with _torch_internals_parallel.hidden_from_dispatch_modes():
+        with _torch_internals.hidden_from_dispatch_modes():
             probe = _scan(tensor, may_be_mask)
         if probe and version is not None:
             self._seen[id(tensor)] = (weakref.ref(tensor), version, probe)
@@ -78,7 +79,7 @@ class Prober:
 
 
 def _scan(tensor: Tensor, may_be_mask: bool) -> Probe | None:
-    stored = _torch_internals_parallel.stored_values(tensor)
+    stored = _torch_internals.stored_values(tensor)
     if stored is None or not stored[0].numel():
         return None
     values = stored[0].detach()
@@ -130,7 +131,7 @@ class _Queue:
                 site = Site("watch", str(number), "forward", Place(None, None, None), torch.device("cpu"))
                 self._calls.append(Call(site, slot.deliver, slot))
             route = channel.route(self._calls[number])
-            if route % (1 << _C.CONTEXT_SHIFT) in _SHARED_RECORDS.values():
+            if route % (1 << _C.CONTEXT_SHIFT) in SHARED_RECORDS.values():
                 # The pool is spent, and a probe must not take a shared record from a real fault.
                 channel.wait()
                 self.probes = []
