@@ -8,6 +8,11 @@ namespace safeops::cpu {
 // kScan, kGather or kAssign.
 Findings move(const Problem& problem, Action action);
 
+// kScan, for a problem without contiguous rows or with no values to test.
+Findings scan_lines(const Problem& problem);
+// The exact account of the bad indices of a problem folded into rows.
+Tally tally_indices(const Problem& rows);
+
 Findings sanitize(const Job& job);
 
 // kSum, kProduct, kMax or kMin, of a problem folded into rows. Each gives the same result, and

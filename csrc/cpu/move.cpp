@@ -78,21 +78,6 @@ struct Mover {
   Findings findings() const { return {false, copier.saw_bad_value(), {}}; }
 };
 
-// With nothing to move there is nothing to branch on, so this loop vectorises.
-inline Findings scan_indices(const Share& share) {
-  const IndexRule rule = share.problem.rule;
-  uint64_t offends = 0;
-  for_each_line(share, [&](const Line& line) {
-    with_index_type(share.problem, [&](auto index_type) {
-      using Index = typename decltype(index_type)::type;
-      for_each_element<Index>(line.length, line.stride.index, [&](int64_t, int64_t offset) {
-        offends |= rule.offends(rule.resolve(load<Index>(line.index + offset)));
-      });
-    });
-  });
-  return {offends != 0, false, {}};
-}
-
 struct Sanitizer {
   int64_t replacement;
 
@@ -125,12 +110,13 @@ Findings move_as(const Problem& problem) {
     });
   }
   Findings findings;
-  with_word(problem.element_size, [&](auto word) {
-    using Word = typename decltype(word)::type;
-    findings = on_every_share<kAction>(problem, [&](const Share& share) {
-      return walk_elements(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}});
+  if constexpr (kAction != Action::kScan)
+    with_word(problem.element_size, [&](auto word) {
+      using Word = typename decltype(word)::type;
+      findings = on_every_share<kAction>(problem, [&](const Share& share) {
+        return walk_elements(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}});
+      });
     });
-  });
   return findings;
 }
 
@@ -139,9 +125,8 @@ Findings move_as(const Problem& problem) {
 Findings move(const Problem& problem, Action action) {
   if (action == Action::kGather) return move_as<Action::kGather>(problem);
   if (action == Action::kAssign) return move_as<Action::kAssign>(problem);
-  if (problem.finite.enabled()) return move_as<Action::kScan>(problem);
-  return on_every_reader(fold(problem, row_width(problem)),
-                         [](const Share& share) { return vectorised([&] { return scan_indices(share); }); });
+  const bool has_rows = problem.finite.enabled() && has_contiguous_rows(problem);
+  return has_rows ? move_as<Action::kScan>(problem) : scan_lines(problem);
 }
 
 Findings sanitize(const Job& job) {

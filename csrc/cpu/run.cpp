@@ -28,9 +28,10 @@ Tally recount(const Job& job, Offence offence) {
   }
   const Problem rows = fold(job.problem, row_width(job.problem));
   const bool has_bags = job.action == Action::kBag;
+  if (offence == kBadIndex && !has_bags) return tally_indices(rows);
   return tally_each(has_bags ? bags.count : rows.units, reader_tasks(rows), [&](int64_t item, Tally& tally) {
     if (has_bags) return tally_bag(rows, bags, offence, item, 0, rows.unit.elements, tally);
-    offence == kBadIndex ? tally_index(rows, item, tally) : tally_values(rows, item, 0, rows.unit.elements, tally);
+    tally_values(rows, item, 0, rows.unit.elements, tally);
   });
 }
 

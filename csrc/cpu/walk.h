@@ -12,11 +12,12 @@ namespace safeops::cpu {
 inline constexpr int64_t kLineBytes = 64;
 inline constexpr int64_t kCachedBytes = 256 << 10;  // a smaller table gains nothing from prefetching
 inline constexpr int64_t kPrefetchedBytes = 512;    // of a row: by then the hardware has caught on
-inline constexpr int64_t kBytesInFlight = 3072;
+inline constexpr int64_t kBytesInFlight = 4096;
 
 // Takes an integer, since the address may be outside the tensor.
 inline void prefetch(const char* base, int64_t offset = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  asm volatile("");  // GCC otherwise drops a function or a loop that does nothing but prefetch
 }
 
 inline void prefetch_row(const char* row, int64_t bytes) {

@@ -1,0 +1,109 @@
+"""The CPU kernels that only large or particular shapes reach, against float64, on several threads."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import safeops
+from tests.support import INF, NAN, assert_equal, fault_of, fields, padded, whole_numbers
+
+EDGES = 40_000
+ORDERS = {
+    "uniform": lambda rows: torch.randint(rows, (EDGES,)),
+    "sorted": lambda rows: torch.randint(rows, (EDGES,)).sort().values,
+    "hot": lambda rows: torch.randint(rows, (EDGES,)).masked_fill(torch.rand(EDGES) < 0.5, rows // 3),
+    "last row only": lambda rows: torch.full((EDGES,), rows - 1),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+# In 16 bits, the first two go through a float32 copy and the last two through a sort.
+@pytest.mark.parametrize(("rows", "width"), [(3, 8), (2048, 37), (70_000, 16), (700_000, 1)])
+def test_reductions_with_skewed_targets(rows, width, dtype, order, set_threads):
+    index = ORDERS[order](rows)[:, None].expand(-1, width)
+    table, source = whole_numbers((rows, width), dtype), whole_numbers((EDGES, width), dtype)
+    for threads in (1, 3):
+        set_threads(threads)
+        for reduce in ("sum", "amax"):
+            expected = table.double().scatter_reduce(0, index, source.double(), reduce).to(dtype)
+            assert_equal(safeops.scatter_reduce(table, 0, index, source, reduce), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [500, 90_000])
+def test_sums_do_not_depend_on_the_threads(rows, dtype, set_threads):
+    index, source = ORDERS["hot"](rows), torch.randn(EDGES, 24).to(dtype)
+    results = []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        results.append(safeops.index_add(source.new_zeros(rows, 24), 0, index, source))
+    assert_equal(results[1:], results[:-1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [500, 90_000])
+def test_faults_deep_in_a_threaded_sum(rows, dtype, set_threads):
+    set_threads(3)
+    index, source, table = ORDERS["hot"](rows), torch.ones(EDGES, 19, dtype=dtype), torch.zeros(rows, 19, dtype=dtype)
+    table[2, 2], index[index == 7] = NAN, 8
+    index[[30_001, 39_999]], source[[30_001, 39_999], 17] = 7, torch.finfo(dtype).max
+    source[:, :17] = source[:, 18:] = source[:30_001] = source[30_002:39_999] = 0
+
+    def report():
+        return fields(fault_of(safeops.index_add, table, 0, index, source), "argument", "position", "count")
+
+    assert report() == ("output", (7, 17), 1)
+    source[20_000, 18] = -INF
+    assert report() == ("source", (20_000, 18), 1)
+    index[[25_000, 39_000]] = torch.tensor([rows, -3])
+    assert report() == ("index", (25_000,), 2)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, padded, lambda table: table.t().contiguous().t()])
+@pytest.mark.parametrize("shape", [(700, 100), (5, 20_000), (1, 70_000)])
+def test_16_bit_sums_along_each_row(shape, layout, set_threads):
+    set_threads(3)
+    index, source = torch.randint(shape[1], shape), whole_numbers(shape, torch.bfloat16)
+    table = layout(whole_numbers(shape, torch.bfloat16))
+    table[0, 0], index[index == 0] = torch.tensor(0x7FA5, dtype=torch.int16).view(torch.bfloat16), 1
+    expected = table.double().scatter_add(1, index, source.double()).bfloat16()
+    assert_equal(safeops.scatter_add_(table, 1, index, source), expected)
+    assert table[0, 0].view(torch.int16) == 0x7FA5  # a NaN that no term reached
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [8, 16, 48, 120, 256, 272])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_bags_summed_in_registers(width, dtype, is_scaled, set_threads):
+    set_threads(2)
+    table, ids = whole_numbers((300, width), dtype), torch.randint(300, (3000,), dtype=torch.int32)
+    offsets = torch.cat([torch.zeros(2), torch.randint(3001, (200,)).sort().values]).int()
+    scales = whole_numbers((3000,), dtype) if is_scaled else None
+    options = {"mode": "sum" if is_scaled else "mean", "padding_idx": 5}
+    wide_scales = scales.double() if is_scaled else None
+    expected = F.embedding_bag(ids, table.double(), offsets, per_sample_weights=wide_scales, **options)
+    torch.testing.assert_close(
+        safeops.embedding_bag(ids, table, offsets, per_sample_weights=scales, **options), expected.to(dtype)
+    )
+    ids[-1] = 2**31 - 1
+    fault = fault_of(safeops.embedding_bag, ids, table, offsets, per_sample_weights=scales, **options)
+    assert fault.position == (2999,)
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gradient_of_a_maximum_with_ties(dtype, include_self, device):
+    index = torch.randint(40, (300, 1), device=device).expand(-1, 6)
+    table, source = whole_numbers((50, 6), dtype, device), whole_numbers((300, 6), dtype, device)
+    table[3, 1], table[45, 0], grad = NAN, -INF, whole_numbers((50, 6), dtype, device)
+
+    def gradients(scatter_reduce, dtype):
+        leaves = [tensor.to(dtype).requires_grad_() for tensor in (table.clone(), source.clone())]
+        result = scatter_reduce(leaves[0], 0, index, leaves[1], "amax", include_self=include_self)
+        return result, *torch.autograd.grad(result, leaves, grad.to(dtype))
+
+    expected = [tensor.to(dtype) for tensor in gradients(torch.scatter_reduce, torch.float64)]
+    for finite in ("auto", "all"):
+        with safeops.options(finite=finite):
+            torch.testing.assert_close(list(gradients(safeops.scatter_reduce, dtype)), expected, equal_nan=True)
