@@ -2,17 +2,20 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
-export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
+CUDA ?= 12.6 12.8 13.0 cpu
+
+# Two architectures keep development builds short. Wheels take the full list.
+build test test-all test-wheel compat: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
 
 # The tests need a CUDA toolkit, though no GPU. Where there is none, they get NVIDIA's from PyPI.
 ifeq ($(CUDA_HOME)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),)
 TOOLKIT := .venv/toolkit/nvidia/cu13
-test test-all simulator: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
+test test-all simulator test-wheel: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
 endif
 
-.PHONY: build demo simulator test test-all benchmark lint format clean
+.PHONY: build demo simulator test test-all test-wheel compat wheels benchmark lint format clean
 
 build: .venv/.installed
 	$(BIN)/python setup.py -q build_ext --inplace
@@ -28,12 +31,23 @@ test: simulator
 	$(PYTEST) -m "not slow"
 
 test-all: simulator .venv-cuda/.installed
-	$(BIN)/pip install -q transformers
+	$(BIN)/pip install -q torch-geometric lightning accelerate
 	FORCE_ONLY_CPU=1 $(BIN)/pip install -q --no-build-isolation torch-scatter
 	$(PYTEST)
 
+# One wheel, with the toolkit and the objects of `make test`.
+test-wheel: .venv/.installed $(TOOLKIT)
+	$(BIN)/python scripts/build_wheels.py --output build/wheels --cuda \
+		"$$($(BIN)/python -c 'from build_support.toolkit import find_toolkit; print(find_toolkit().release)')"
+
+compat: .venv/.installed
+	$(BIN)/python scripts/compat.py -- -n auto --maxprocesses 8
+
+wheels: .venv/.installed
+	$(BIN)/python scripts/build_wheels.py --cuda $(CUDA)
+
 benchmark: build
-	$(BIN)/python benchmarks/ops.py
+	$(BIN)/python -m benchmarks
 
 lint: .venv/.installed
 	$(BIN)/ruff check
@@ -50,7 +64,7 @@ clean:
 	rm -rf build safeops/*.so
 
 # The .pth file puts this checkout on the path, as an editable install would.
-.venv/.installed: requirements-dev.txt
+.venv/.installed: requirements-dev.txt requirements-test.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt
 	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/safeops.pth"

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -5,6 +6,23 @@ from setuptools import setup
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from build_support.extension import Build, extension
+from build_support.toolkit import ToolkitError, chosen_toolkit, variant
+from build_support.versions import require_torch, version
 
-setup(ext_modules=[extension()], cmdclass={"build_ext": Build})
+if "sdist" in sys.argv and "bdist_wheel" not in sys.argv:  # needs neither torch nor a toolkit
+    setup(version=version())
+else:
+    require_torch()
+    try:
+        toolkit = chosen_toolkit()
+        architectures = toolkit.architectures(os.environ.get("TORCH_CUDA_ARCH_LIST")) if toolkit else []
+    except ToolkitError as error:
+        sys.exit(f"safeops: {error}. SAFEOPS_CUDA=0 builds for the CPU alone.")
+
+    from build_support.extension import Build, extension
+
+    setup(
+        version=version(variant(toolkit)),
+        ext_modules=[extension(toolkit, architectures)],
+        cmdclass={"build_ext": Build},
+    )

@@ -7,9 +7,10 @@ again. The stable ABI makes any torch from 2.11 on as good as another to build a
 from __future__ import annotations
 
 import importlib.util
-import site
+import json
+import os
+import subprocess
 import sys
-import sysconfig
 from typing import Any
 
 from setuptools.build_meta import (
@@ -19,6 +20,8 @@ from setuptools.build_meta import (
     prepare_metadata_for_build_editable,
     prepare_metadata_for_build_wheel,
 )
+
+from build_support.versions import OLDEST_TORCH
 
 __all__ = [
     "build_editable",
@@ -31,15 +34,25 @@ __all__ = [
     "prepare_metadata_for_build_wheel",
 ]
 
+
+def _path_outside_isolation() -> list[str]:
+    """pip isolates a build through these two variables. Without them, Python sees the user's packages."""
+    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+    command = [sys.executable, "-c", "import json, sys; print(); print(json.dumps(sys.path[1:]))"]
+    return json.loads(subprocess.check_output(command, env=environment, text=True).splitlines()[-1])
+
+
 # At the end of the path, so that the isolated setuptools and pybind11 still come first.
 if importlib.util.find_spec("torch") is None:
-    if site.ENABLE_USER_SITE:
-        sys.path.append(site.getusersitepackages())
-    sys.path += [sysconfig.get_path("platlib"), sysconfig.get_path("purelib"), *site.getsitepackages()]
+    sys.path += [folder for folder in _path_outside_isolation() if folder not in sys.path]
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
-    return [] if importlib.util.find_spec("torch") else ["torch>=2.11"]
+    return [] if importlib.util.find_spec("torch") else [f"torch>={OLDEST_TORCH}"]
 
 
-get_requires_for_build_editable = get_requires_for_build_sdist = get_requires_for_build_wheel
+get_requires_for_build_editable = get_requires_for_build_wheel
+
+
+def get_requires_for_build_sdist(config_settings: dict[str, Any] | None = None) -> list[str]:
+    return []

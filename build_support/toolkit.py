@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ from pathlib import Path
 
 # What torch's own wheels cover; a toolkit keeps the ones that it knows.
 _DEFAULT_ARCHITECTURES = ("7.0", "7.5", "8.0", "8.6", "9.0", "10.0", "12.0")
-_OLDEST_TOOLKIT = (12, 1)  # vector atomics
+OLDEST_TOOLKIT = (12, 1)  # vector atomics
 
 
 class ToolkitError(Exception):
@@ -35,7 +36,7 @@ class Toolkit:
         if not release or not here:
             raise ToolkitError(f"{nvcc} does not answer like nvcc")
         version = (int(release[1]), int(release[2]))
-        if version < _OLDEST_TOOLKIT:
+        if version < OLDEST_TOOLKIT:
             raise ToolkitError(f"{nvcc} is CUDA {release[1]}.{release[2]}; safeops needs 12.1 or later")
         root = Path(here[1].strip()).resolve().parent
         header = _find(root, "cuda_runtime.h", "include", "targets/*/include", "../../../include")
@@ -50,10 +51,10 @@ class Toolkit:
         """Parses a TORCH_CUDA_ARCH_LIST, such as "8.0;9.0+PTX". The GPUs of this machine play no part."""
         known = {f"{code[:-1]}.{code[-1]}" for code in re.findall(r"sm_(\d+)", _output(self.nvcc, "--list-gpu-code"))}
         known = {name for name in known if float(name) >= 7.0}
-        if not requested or not requested.strip():
+        names = list(dict.fromkeys(re.findall(r"[^;,\s]+", requested or "")))
+        if not names:
             names = [name for name in _DEFAULT_ARCHITECTURES if name in known]
             return [*names[:-1], names[-1] + "+PTX"]
-        names = re.findall(r"[^;,\s]+", requested)
         for name in names:
             if name.removesuffix("+PTX").rstrip("af") not in known:
                 choices = ", ".join(sorted(known, key=float))
@@ -79,6 +80,33 @@ def find_toolkit() -> Toolkit | None:
             raise ToolkitError(f"CUDA_HOME is {home}, which has no bin/nvcc")
         return Toolkit.at(nvcc)
     return next((Toolkit.at(nvcc) for nvcc in _candidates() if nvcc.is_file()), None)
+
+
+def chosen_toolkit() -> Toolkit | None:
+    """Applies SAFEOPS_CUDA: 1 demands a toolkit, 0 builds for the CPU, and unset takes what is there."""
+    switch = os.environ.get("SAFEOPS_CUDA", "")
+    if switch not in ("", "0", "1"):
+        raise ToolkitError(f"SAFEOPS_CUDA is {switch!r}; it must be 0, 1 or unset")
+    toolkit = None if switch == "0" else find_toolkit()
+    if toolkit is None and switch == "1":
+        raise ToolkitError("SAFEOPS_CUDA=1, but there is no CUDA toolkit: put nvcc on PATH, or set CUDA_HOME")
+    return toolkit
+
+
+def installed_toolkit(release: str) -> Toolkit | None:
+    """A usable toolkit of exactly this release, from any of the usual places."""
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    named = [Path(home, "bin", "nvcc") for home in homes if home]
+    for nvcc in [*named, *_candidates(), Path(f"/usr/local/cuda-{release}/bin/nvcc")]:
+        with contextlib.suppress(ToolkitError):
+            if nvcc.is_file() and (toolkit := Toolkit.at(nvcc)).release == release:
+                return toolkit
+    return None
+
+
+def variant(toolkit: Toolkit | None) -> str:
+    """The local version that marks a build, as torch's are marked."""
+    return "cu{}{}".format(*toolkit.version) if toolkit else "cpu"
 
 
 def _candidates() -> Iterator[Path]:

@@ -1,20 +1,20 @@
 """Loads the compiled extension. Reach it as `_native.library`: the tests swap in a simulated GPU."""
 
-import importlib
 from typing import Any
+
+from safeops import _info, _loading
+
+try:
+    library: Any = _loading.load_extension()
+except ImportError as error:
+    # `safeops info` imports the package before its own code can run, and is needed most now.
+    if _info.is_the_command():
+        raise SystemExit(_info.main(failure=error)) from None
+    raise
 
 import torch
 
 from safeops._torch_internals import direct_caller
-
-try:
-    library: Any = importlib.import_module("safeops._C")
-except ImportError as error:
-    raise ImportError(
-        f"safeops could not load its compiled extension beside torch {torch.__version__}: {error}\n"
-        "  - It needs torch 2.11 or later.\n"
-        "  - In a source tree, build it first with `make build`, or `pip install .` and run from another folder."
-    ) from error
 
 gather_into = direct_caller(torch.ops.safeops.gather_into)
 scatter_into = direct_caller(torch.ops.safeops.scatter_into)

@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <torch/csrc/stable/accelerator.h>
 
+#include "cuda/support.h"
+
 namespace safeops::bindings {
 namespace {
 
@@ -25,8 +27,11 @@ std::optional<int> cuda_device_of(const torch::stable::Tensor& tensor) {
 
 void on_device(int device, const std::function<void(const cuda::Queue&)>& body) {
   // Stream 0 is no fallback: it would race with the work on torch's stream.
-  if (!finds_current_stream()) throw std::runtime_error("safeops: this build of torch offers no CUDA stream");
+  if (!finds_current_stream()) {
+    throw std::runtime_error("safeops: this build of torch offers no CUDA stream. Install one for NVIDIA GPUs");
+  }
   const torch::stable::accelerator::DeviceGuard guard(device);
+  cuda::open_channel(device);
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(stream_getter()(device, &stream));
   body({device, stream});

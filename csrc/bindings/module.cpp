@@ -95,6 +95,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 
   module.def("instruction_set", &cpu::instruction_set);
   module.def("finds_current_stream", &finds_current_stream);
+  module.attr("COMPILER_VERSION") = __VERSION__;
   module.attr("CUDA_VERSION") = SAFEOPS_CUDA_VERSION;
   module.attr("CUDA_ARCHITECTURES") = SAFEOPS_CUDA_ARCHITECTURES;
 }

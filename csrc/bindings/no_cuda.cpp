@@ -6,8 +6,8 @@ namespace {
 
 [[noreturn]] void refuse() {
   throw std::runtime_error(
-      "safeops: got a CUDA tensor, but this safeops was built for the CPU only. Install a CUDA wheel, or build it "
-      "again with a CUDA toolkit (nvcc on PATH, or CUDA_HOME) and SAFEOPS_CUDA=1");
+      "safeops: got a CUDA tensor, but this safeops was built for the CPU only. Install a CUDA wheel (its version "
+      "ends like +cu128), or build it again with a CUDA toolkit (nvcc on PATH, or CUDA_HOME) and SAFEOPS_CUDA=1");
 }
 
 }  // namespace

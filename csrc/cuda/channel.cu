@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "cuda/channel.cuh"
+#include "cuda/support.h"
 
 namespace safeops::cuda {
 namespace {
@@ -20,10 +21,19 @@ constexpr int kMaxDevices = 128;
 std::array<std::atomic<Channel*>, kMaxDevices> channels{};
 std::atomic<int> device_limit{0};
 
+void check_opening(cudaError_t status, int device) {
+  if (const std::string advice = mismatch_advice(status, device); !advice.empty()) {
+    cudaGetLastError();  // or the next, unrelated call would report it again
+    throw std::runtime_error("safeops: " + advice + ". `safeops info` describes the build and this machine");
+  }
+  check(status,
+        "opening the fault channel (inside a CUDA graph capture, first warm up with one safeops call on this device)");
+}
+
 // Lets this thread allocate while a stream, its own or another thread's, is being captured.
 class RelaxedCapture {
  public:
-  RelaxedCapture() { check(cudaThreadExchangeStreamCaptureMode(&mode_), "opening the fault channel"); }
+  explicit RelaxedCapture(int device) { check_opening(cudaThreadExchangeStreamCaptureMode(&mode_), device); }
   ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
 
  private:
@@ -62,21 +72,19 @@ class Channel::Loan {
 };
 
 Channel::Channel(int device) : free_records_(kWaitingRecords) {
-  const char* doing =
-      "opening the fault channel (inside a CUDA graph capture, first warm up with one safeops call on this device)";
-  const RelaxedCapture relaxed;
+  const RelaxedCapture relaxed(device);
   int current = -1;
-  check(cudaGetDevice(&current), doing);
-  if (current != device) check(cudaErrorInvalidDevice, doing);
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device), doing);
-  check(cudaDeviceGetAttribute(&architecture_, cudaDevAttrComputeCapabilityMajor, device), doing);
+  check_opening(cudaGetDevice(&current), device);
+  if (current != device) check_opening(cudaErrorInvalidDevice, device);
+  check_opening(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device), device);
+  check_opening(cudaDeviceGetAttribute(&architecture_, cudaDevAttrComputeCapabilityMajor, device), device);
 
   void *records = nullptr, *bells = nullptr, *device_bells = nullptr;
   constexpr size_t kBellBytes = (kDeferredBell + 1) * sizeof(unsigned);
-  check(cudaGetSymbolAddress(&records, record_pool), doing);
-  check(cudaHostAlloc(&bells, kBellBytes, cudaHostAllocMapped | cudaHostAllocPortable), doing);
+  check_opening(cudaGetSymbolAddress(&records, record_pool), device);
+  check_opening(cudaHostAlloc(&bells, kBellBytes, cudaHostAllocMapped | cudaHostAllocPortable), device);
   std::memset(bells, 0, kBellBytes);
-  check(cudaHostGetDevicePointer(&device_bells, bells, 0), doing);
+  check_opening(cudaHostGetDevicePointer(&device_bells, bells, 0), device);
   records_ = static_cast<Record*>(records);
   bells_ = static_cast<unsigned*>(bells);
   device_bells_ = static_cast<unsigned*>(device_bells);
@@ -174,6 +182,8 @@ std::vector<Fault> Channel::take(cudaStream_t stream, int first, int count, int 
   }
   return faults;
 }
+
+void open_channel(int device) { Channel::of(device); }
 
 std::vector<int> deferring_devices(bool only_rung) {
   std::vector<int> devices;

@@ -49,6 +49,8 @@ std::map<std::string, int64_t> counts;
 std::vector<std::vector<Work>> graphs;
 bool is_held = false;
 int launches_until_failure = -1;
+int driver_version = CUDART_VERSION;
+cudaError_t load_status = cudaSuccess;
 std::string kernel_failure;  // sticky, as on a device
 thread_local std::string last_message;
 thread_local int current_device = 0;
@@ -154,6 +156,7 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, size_t parameter_by
 
 cudaError_t symbol_address(void** address, const void* symbol, size_t bytes) {
   const auto lock = enter("cudaGetSymbolAddress");
+  if (load_status != cudaSuccess) return load_status;
   void*& copy = symbols[{symbol, current_device}];
   if (copy == nullptr) {
     cudaMalloc(&copy, bytes);
@@ -170,6 +173,11 @@ using namespace sim;
 const char* cudaGetErrorString(cudaError_t) { return last_message.c_str(); }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = driver_version;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDevice(int* device) {
   *device = current_device;
   return cudaSuccess;
@@ -182,11 +190,12 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
-  if (attribute != cudaDevAttrMultiProcessorCount && attribute != cudaDevAttrComputeCapabilityMajor) {
-    return error("the simulator does not model this attribute");
+  switch (attribute) {
+    case cudaDevAttrMultiProcessorCount: *value = 1; break;  // so that small inputs already make the grid stride
+    case cudaDevAttrComputeCapabilityMajor: *value = 8 + device; break;
+    case cudaDevAttrComputeCapabilityMinor: *value = 0; break;
+    default: return error("the simulator does not model this attribute");
   }
-  // One multiprocessor, so that small inputs already make the grid stride.
-  *value = attribute == cudaDevAttrMultiProcessorCount ? 1 : 8 + device;
   return cudaSuccess;
 }
 
@@ -265,8 +274,16 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  // Within one major release, a runtime works on an older driver.
+  if (driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
   std::swap(*mode, capture_mode);
   return cudaSuccess;
+}
+
+// Sets the driver's CUDA version, and the cudaError_t with which the kernels fail to load.
+extern "C" __attribute__((visibility("default"))) void sim_install_driver(int version, int status) {
+  driver_version = version;
+  load_status = static_cast<cudaError_t>(status);
 }
 
 void sim_hold(bool holds) { is_held = holds; }

@@ -1,0 +1,64 @@
+# A tag such as v0.1.0 builds every wheel and the sdist, and attaches them to a draft release.
+name: release
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash -eo pipefail -l {0} # a login shell, which activates micromamba's environment
+
+jobs:
+  wheel:
+    runs-on: ubuntu-latest
+    container: almalinux:8 # glibc 2.28, as old as torch's wheels allow
+    strategy:
+      fail-fast: false
+      matrix:
+        cuda: ["12.6", "12.8", "13.0", "cpu"]
+        python: ["3.10", "3.11", "3.12", "3.13"]
+    steps:
+      # CUDA 12.6 takes no GCC later than 13.
+      - run: dnf install --assumeyes git tar bzip2 which gcc-toolset-13-gcc-c++
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: release
+          create-args: python=${{ matrix.python }} pip
+      - name: Build and verify
+        env:
+          CUDA: ${{ matrix.cuda }}
+        run: |
+          source /opt/rh/gcc-toolset-13/enable
+          python scripts/build_wheels.py --cuda "$CUDA"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.cuda }}-${{ matrix.python }}
+          path: dist/*.whl
+          if-no-files-found: error
+
+  release:
+    if: github.ref_type == 'tag'
+    needs: wheel
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - name: Build the sdist, whose version must be the tag's
+        run: |
+          pipx run build --sdist
+          test -f "dist/safeops-${GITHUB_REF_NAME#v}.tar.gz"
+      - name: Draft the release
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: gh release create "$GITHUB_REF_NAME" dist/* --draft --verify-tag --notes-file CHANGELOG.md

@@ -1,0 +1,42 @@
+"""Builds one wheel, with a platform tag that is true."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_support.kernels import ROOT
+from build_support.release.pythons import Python
+from build_support.release.tools import Tools
+from build_support.toolkit import Toolkit, variant
+
+
+@dataclass(frozen=True)
+class Target:
+    python: Python
+    toolkit: Toolkit | None
+    architectures: list[str]
+
+    def __str__(self) -> str:
+        return f"{variant(self.toolkit)} for Python {self.python.version}"
+
+
+def build(target: Target, tools: Tools, scratch: Path, jobs: int | None = None) -> Path:
+    # Only the kernels' objects stay in the checkout, so no file of an earlier build can get into this one.
+    settings = scratch / "setup.cfg"
+    settings.write_text(f"[build]\nbuild_base = {scratch / 'build'}\n[egg_info]\negg_base = {scratch}\n")
+    linker = f"{os.environ.get('CXX') or 'c++'} -shared"  # Python's own command can name this machine's folders
+    changes = {"DIST_EXTRA_CONFIG": str(settings), "LDSHARED": linker, "LDCXXSHARED": linker, "SAFEOPS_CUDA": "0"}
+    if jobs:
+        changes["MAX_JOBS"] = str(jobs)
+    if target.toolkit:
+        changes["SAFEOPS_CUDA"] = "1"
+        changes["CUDA_HOME"] = str(target.toolkit.nvcc.parent.parent)
+        changes["TORCH_CUDA_ARCH_LIST"] = ";".join(target.architectures)
+    plain, tagged = scratch / "plain", scratch / "tagged"
+    arguments = ["wheel", "--verbose", "--no-deps", "--wheel-dir", plain, ROOT]
+    tools.pip("the build", *arguments, on=target.python.executable, **changes)
+    tools.auditwheel("repair", "--exclude", "libtorch_cpu.so", "--wheel-dir", tagged, *plain.glob("*.whl"))
+    (wheel,) = tagged.glob("*.whl")
+    return wheel
