@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from safeops._loading import PACKAGE
+from safeops._loading import PACKAGE, SEE_INFO
 
 _CPU_FEATURES = ("sse4_2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512_bf16", "asimd", "sve", "bf16")
 
@@ -30,7 +30,7 @@ def is_the_command() -> bool:
     return Path(sys.argv[0]).name == "safeops"
 
 
-def main(failure: ImportError | None = None) -> int:
+def main(failure: Exception | None = None) -> int:
     """Returns the exit status: 0 if the extension loads and the self-test passes on every device."""
     torch = sys.modules.get("torch")
     _show("safeops", f"{_version()} in {PACKAGE}")
@@ -50,7 +50,7 @@ def main(failure: ImportError | None = None) -> int:
         if failure is None:
             healthy &= _passes_self_test(device)
     if failure:
-        print("\n" + str(failure).rpartition("\n")[0])  # its last line points here
+        print(f"\n{type(failure).__name__}: {str(failure).removesuffix(SEE_INFO)}")
     return 0 if healthy else 1
 
 

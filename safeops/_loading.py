@@ -8,6 +8,7 @@ from types import ModuleType
 
 OLDEST_TORCH = (2, 11)
 PACKAGE = Path(__file__).resolve().parent
+SEE_INFO = "\n`python -m safeops info` describes this installation."
 
 
 def load_extension() -> ModuleType:
@@ -60,4 +61,4 @@ def _why_not_loaded(error: ImportError, torch_version: str) -> str:
 
 
 def _failure(reason: str) -> ImportError:
-    return ImportError(f"safeops {reason}\n`python -m safeops info` describes this installation.", name="safeops")
+    return ImportError(f"safeops {reason}{SEE_INFO}", name="safeops")

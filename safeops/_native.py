@@ -6,15 +6,15 @@ from safeops import _info, _loading
 
 try:
     library: Any = _loading.load_extension()
-except ImportError as error:
+
+    import torch
+
+    from safeops._torch_internals import direct_caller  # fails if torch has dropped a private API
+except Exception as error:
     # `safeops info` imports the package before its own code can run, and is needed most now.
     if _info.is_the_command():
         raise SystemExit(_info.main(failure=error)) from None
     raise
-
-import torch
-
-from safeops._torch_internals import direct_caller
 
 gather_into = direct_caller(torch.ops.safeops.gather_into)
 scatter_into = direct_caller(torch.ops.safeops.scatter_into)

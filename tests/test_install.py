@@ -1,14 +1,20 @@
-"""Building, and loading a build beside another torch."""
+"""Building, installing, and loading a build beside another torch."""
 
+import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
-import zipfile
+import tarfile
 
 import pytest
+import torch
 
-from build_support.extension import chosen_toolkit
-from build_support.toolkit import ToolkitError, find_toolkit, gencode_flags
+import safeops
+from build_support.release.pythons import Python
+from build_support.toolkit import ToolkitError, chosen_toolkit, find_toolkit, gencode_flags, variant
+from build_support.versions import NEWEST_PYTHON, OLDEST_PYTHON, OLDEST_TORCH, numbers
+from safeops import _loading
 from tests.support import ROOT, run_python, run_script
 
 CUDA_PYTHON = ROOT / ".venv-cuda" / "bin" / "python"
@@ -24,6 +30,37 @@ CUDA_TENSOR = """
 """
 
 
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """A copy of the checkout that was never built. The test runs outside it."""
+    monkeypatch.chdir(tmp_path)
+    unwanted = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "__pycache__", "shared")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted)
+
+
+def with_torch(folder, text):
+    (folder / "torch.py").write_text(text)
+    return {"PYTHONPATH": str(folder)}
+
+
+def build_sdist(source, monkeypatch):
+    with monkeypatch.context() as inside:
+        inside.chdir(source)
+        script = "from build_support import backend; backend.build_sdist('..')"
+        result = run_script(script, **with_torch(source.parent, "raise SystemExit('the sdist needs no torch')"))
+    (source.parent / "torch.py").unlink()
+    assert result.returncode == 0, result.stderr
+    return source.parent / f"safeops-{safeops.__version__}.tar.gz"
+
+
+def pip_install(python, *arguments, **environment):
+    result = run_python("-m", "pip", "--python", python, "install", "-v", *arguments, PYTHONPATH="", **environment)
+    assert result.returncode == 0, result.stdout + result.stderr
+    info = run_python("-m", "safeops", "info", python=python, PYTHONPATH="", CUDA_VISIBLE_DEVICES="")
+    assert info.returncode == 0, info.stdout + info.stderr
+    return result.stdout + result.stderr, info.stdout
+
+
 def test_architectures():
     toolkit = find_toolkit()
     assert gencode_flags(toolkit.architectures("8.0 9.0+PTX")) == [
@@ -37,7 +74,7 @@ def test_architectures():
 
 
 def test_the_cuda_switch(monkeypatch):
-    monkeypatch.setattr("build_support.extension.find_toolkit", lambda: None)
+    monkeypatch.setattr("build_support.toolkit.find_toolkit", lambda: None)
     for value in ("", "0"):
         monkeypatch.setenv("SAFEOPS_CUDA", value)
         assert chosen_toolkit() is None
@@ -47,10 +84,30 @@ def test_the_cuda_switch(monkeypatch):
             chosen_toolkit()
 
 
-def test_a_tree_that_was_never_built(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "safeops", tmp_path / "safeops", ignore=shutil.ignore_patterns("*.so"))
-    monkeypatch.chdir(tmp_path)
-    assert "build it first" in run_script("import safeops").stderr
+def test_the_build_refuses_an_old_torch_rather_than_replace_it(tmp_path):
+    result = run_python(ROOT / "setup.py", "--version", **with_torch(tmp_path, "__version__ = '2.9.1+cu128'"))
+    assert result.returncode == 1
+    assert "torch 2.9.1+cu128 is too old. Upgrade it first" in result.stderr
+
+
+def test_every_place_names_the_same_versions():
+    project = (ROOT / "pyproject.toml").read_text()
+    assert f'dependencies = ["torch>={OLDEST_TORCH}"]' in project
+    assert numbers(OLDEST_TORCH) == _loading.OLDEST_TORCH
+    assert f'requires-python = ">={OLDEST_PYTHON}"' in project
+    claimed = re.findall(r"Python :: (3\.\d+)", project)
+    assert (claimed[0], claimed[-1]) == (OLDEST_PYTHON, NEWEST_PYTHON)
+    assert f"\n## {safeops.__version__}" in (ROOT / "CHANGELOG.md").read_text()
+
+
+def test_the_sdist_holds_all_that_a_build_needs(source, monkeypatch):
+    needed = {path for folder in ("csrc", "build_support", "safeops") for path in (source / folder).rglob("*.*")}
+    needed |= {source / name for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE")}
+    with tarfile.open(build_sdist(source, monkeypatch)) as archive:
+        held = {source / name.partition("/")[2] for name in archive.getnames()}
+        metadata = archive.extractfile(f"safeops-{safeops.__version__}/PKG-INFO").read().decode()
+    assert needed - held == set()
+    assert "License-Expression: MIT" in metadata
 
 
 def test_the_baseline_instruction_set():
@@ -67,19 +124,42 @@ def test_this_build_under_a_cuda_torch():
 
 
 @pytest.mark.slow
-def test_pip_builds_for_the_cpu_and_says_so(tmp_path, monkeypatch):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info"))
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SAFEOPS_CUDA", "0")
-    command = [sys.executable, "-m", "pip", "wheel", "-v", "--no-deps", source]
-    built = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
-    assert built.returncode == 0, built.stdout
-    assert "building for the CPU only" in built.stdout
-    assert "Collecting torch" not in built.stdout
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
-    assert (tmp_path / "safeops" / "py.typed").exists()
-    assert run_python("-m", "safeops", "demo").returncode == 0
-    refused = run_script(CUDA_TENSOR, python=CUDA_PYTHON)
-    assert refused.stdout.startswith(str(tmp_path))
-    assert "built for the CPU only" in refused.stderr
+@pytest.mark.parametrize("way", ["folder", "editable", "sdist", "git"])
+def test_pip_installs_beside_the_users_torch(way, source, tmp_path, monkeypatch):
+    arguments, expected = [source], f"{safeops.__version__}+cpu"
+    if way == "editable":
+        arguments = ["--editable", source]
+    elif way == "sdist":
+        arguments, expected = [build_sdist(source, monkeypatch)], safeops.__version__
+    elif way == "git":
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "Copy"]):
+            subprocess.run(["git", "-C", source, *command], check=True, capture_output=True)
+        arguments = [f"git+{source.as_uri()}"]
+    python = Python.at(sys.executable).clean_environment(tmp_path)
+    log, info = pip_install(python, *arguments, SAFEOPS_CUDA="0", CXXFLAGS="-O0")
+    assert "building for the CPU only" in log
+    assert "Collecting torch" not in log
+    assert re.findall(r"Successfully installed (.*)", log)[-1] == f"safeops-{expected}"
+    assert f"{torch.__version__}, " in info
+    assert str(source if way == "editable" else tmp_path / "venv") in info.splitlines()[0]
+
+
+@pytest.mark.slow
+def test_pip_installs_where_there_is_no_torch_yet(source, tmp_path):
+    run_python("-m", "venv", "--without-pip", tmp_path / "venv").check_returncode()
+    pin = tmp_path / "constraints.txt"  # the torch that pip has in its cache
+    pin.write_text(f"torch=={importlib.metadata.version('torch').partition('+')[0]}")
+    settings = {"PIP_CONSTRAINT": str(pin), "TORCH_CUDA_ARCH_LIST": "8.0", "CXXFLAGS": "-O0", "SAFEOPS_CUDA": ""}
+    log, info = pip_install(tmp_path / "venv" / "bin" / "python", "--no-compile", source, **settings)
+    assert "Collecting torch" in log
+    assert f"{safeops.__version__}+{variant(find_toolkit())} in" in info
+
+
+@pytest.mark.slow
+def test_a_cpu_build_refuses_a_cuda_tensor(source, tmp_path):
+    python = Python.at(CUDA_PYTHON).clean_environment(tmp_path)
+    pip_install(python, source, SAFEOPS_CUDA="0", CXXFLAGS="-O0")
+    refused = run_script(CUDA_TENSOR, python=python, PYTHONPATH="")
+    assert refused.stdout.startswith(str(tmp_path / "venv"))
+    assert "built for the CPU only. Install a CUDA wheel" in refused.stderr

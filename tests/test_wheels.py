@@ -1,0 +1,120 @@
+"""scripts/build_wheels.py. `make test-wheel` builds and verifies a real wheel."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from build_support.release import verify
+from build_support.release.cache import cached
+from build_support.release.process import ReleaseError, run
+from build_support.release.pythons import Python
+from build_support.release.toolkits import get_toolkit
+from build_support.release.tools import Tools
+from build_support.toolkit import find_toolkit
+from safeops import _C
+from tests.support import ROOT, run_python, run_script
+
+SCRIPT = ROOT / "scripts" / "build_wheels.py"
+NAME = "safeops-0.1.0+cu128-cp311-cp311-manylinux_2_28_x86_64.whl"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--cuda cpu cu128", "'cu128' is not a CUDA version"),
+        ("--cuda cpu 11.8", "CUDA 11.8 is too old"),
+        ("--cuda cpu 12.7", "CUDA 12.7 is not installed, and getting it from conda-forge takes micromamba"),
+        ("--cuda cpu --python 3.9", "Python 3.9 is too old"),
+        ("--cuda cpu --python no-such-python", "asking no-such-python for its version failed"),
+        ("--cuda cpu --torch 2.9.1", "torch 2.9.1 will not do"),
+    ],
+)
+def test_what_cannot_be_had_is_known_before_any_build(arguments, message, tmp_path):
+    result = run_python(SCRIPT, *arguments.split(), "--cache", tmp_path, "--output", tmp_path, PATH=str(tmp_path))
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "building" not in result.stdout
+
+
+def test_a_failed_build_is_in_the_table_and_leaves_no_wheel(tmp_path):
+    result = run_python(SCRIPT, "--cuda", "cpu", "--output", tmp_path, PIP_NO_INDEX="1", PIP_FIND_LINKS=str(tmp_path))
+    assert result.returncode == 1
+    assert "FAILED: the build failed" in result.stdout
+    assert "setuptools" in result.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_installed_toolkit_is_preferred(tmp_path):
+    assert get_toolkit(find_toolkit().release, None, tmp_path) == find_toolkit()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_download_that_broke_off_is_done_again_and_then_kept(tmp_path):
+    folder = tmp_path / "toolkit"
+
+    def fill(name, then):
+        folder.mkdir()
+        (folder / name).touch()
+        run("filling", then)
+
+    with pytest.raises(ReleaseError, match="filling failed"):
+        cached(folder, "it", lambda: fill("half", "false"))
+    for name in ("whole", "again"):
+        cached(folder, "it", lambda name=name: fill(name, "true"))
+    assert [path.name for path in folder.glob("[a-z]*")] == ["whole"]
+
+
+def wheel_of(folder, name=NAME, more=(), less=()):
+    files = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("safeops/**/*.py")}
+    with zipfile.ZipFile(folder / name, "w") as archive:
+        for file in (files | {"safeops/py.typed", "safeops/_C.cpython-311.so", *more}) - set(less):
+            archive.writestr(file, "")
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message"),
+    [
+        ({"name": NAME.replace("manylinux_2_28", "linux")}, "is not tagged"),
+        ({"name": NAME.replace("+cu128", "+cpu")}, "is not tagged"),
+        ({"more": ["safeops.libs/libcuda-1a2b.so.1"]}, "no other library"),
+        ({"less": ["safeops/_C.cpython-311.so"]}, "must hold our extension"),
+        ({"less": ["safeops/_ops/gather.py"]}, "lacks safeops/_ops/gather.py"),
+    ],
+)
+def test_a_flawed_wheel_is_refused(flaw, message, tmp_path):
+    verify.check_file(wheel_of(tmp_path), "cu128")
+    with pytest.raises(ReleaseError, match=message):
+        verify.check_file(wheel_of(tmp_path, **flaw), "cu128")
+
+
+def test_a_large_wheel_is_refused(tmp_path):
+    with zipfile.ZipFile(wheel_of(tmp_path), "a") as archive:
+        archive.writestr("safeops/ballast", bytes(30_000_000))
+    with pytest.raises(ReleaseError, match="the limit is 30"):
+        verify.check_file(tmp_path / NAME, "cu128")
+
+
+def test_the_embedded_architectures_are_those_of_the_build(tmp_path):
+    embedded = verify.embedded_architectures(Path(_C.__file__), Tools.get(tmp_path))
+    assert sorted(embedded) == sorted(_C.CUDA_ARCHITECTURES.split()) != []
+
+
+def test_a_clean_environment_has_torch_and_nothing_of_ours(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    base = Python.at(sys.executable)
+    script = "import importlib.util as u; print(*(bool(u.find_spec(n)) for n in 'torch sympy safeops pytest'.split()))"
+    assert (
+        run_script(script, python=base.clean_environment(tmp_path), PYTHONPATH="").stdout == "True True False False\n"
+    )
+    assert torch.__version__.startswith(base.torch)
+
+
+@pytest.mark.skipif(shutil.which("actionlint") is None, reason="needs actionlint")
+def test_the_workflows():
+    subprocess.run(["actionlint", *ROOT.glob(".github/workflows/*.yml")], check=True)
