@@ -1,6 +1,7 @@
 """Drop-in PyTorch indexing ops that say which index or value was wrong, and leave the GPU usable."""
 
-from safeops import nn, parallel, torch_scatter
+# _native comes first: it explains a missing torch or extension before another import trips over it.
+from safeops import _native, nn, parallel, torch_scatter  # noqa: F401
 from safeops._convert import convert, revert
 from safeops._faults import at_exit as _at_exit
 from safeops._faults import optimizers as _optimizers
