@@ -61,7 +61,7 @@ def _compiler() -> list[str]:
 
 def _compile(name: str, command: list[str], paths: list[Path]) -> list[Path]:
     digest = hashlib.sha256(shlex.join(command).encode()).hexdigest()[:8]
-    plan = Plan(ROOT / "build" / "objects" / f"{name}-{digest}")
+    plan = Plan(ROOT / "build" / "objects" / f"{name}-{digest}", commands_are_fixed=True)
     objects = [plan.compile(command, path, f"{path.parent.name}_{path.stem}.o") for path in paths]
     plan.run()
     return objects

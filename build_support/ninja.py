@@ -12,13 +12,17 @@ from pathlib import Path
 
 
 class Plan:
-    """The commands of one build folder."""
+    """The commands of one build folder.
 
-    def __init__(self, folder: Path) -> None:
+    With `commands_are_fixed`, only a changed source causes work. Otherwise another version of ninja, such
+    as that of pip's isolated build, discards the log of commands and compiles everything again.
+    """
+
+    def __init__(self, folder: Path, commands_are_fixed: bool = False) -> None:
         self.folder = folder.resolve()
         self._lines = [
             "rule compile\n  command = $run -MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc\n"
-            "  description = compile $in",
+            "  description = compile $in" + ("\n  generator = 1" if commands_are_fixed else ""),
             "rule link\n  command = $run $in $libraries -o $out\n  description = link $out",
         ]
 

@@ -36,7 +36,7 @@ def from_conda_forge(folder: Path, what: str, *packages: str) -> Path:
             raise ReleaseError(
                 f"{what} is not installed, and getting it from conda-forge takes micromamba. Put either on PATH"
             )
-        options = ["--yes", "--quiet", "--prefix", folder, "--override-channels", "--channel", "conda-forge"]
+        options = ["--yes", "--prefix", folder, "--override-channels", "--channel", "conda-forge"]
         run(f"getting {what} from conda-forge", micromamba, "create", *options, *packages)
 
     return cached(folder, what, fill)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 _STARTED = time.monotonic()
 _NINJA_STEP = re.compile(r"\[\d+/\d+\] .*?([^/\s]+/[^/\s]+\.(?:cu|cpp))\b")
+_FIRST_ERROR = re.compile(r"FAILED: |error +libmamba")
 _LINES_OF_A_FAILURE = 40
 
 
@@ -50,8 +51,8 @@ def run(doing: str, *command: str | Path, cwd: Path | None = None, **changes: st
             if step := _NINJA_STEP.search(line):
                 say(f"  compiled {step[1]}")
     if process.returncode != 0:
-        # ninja lets other compilers finish, so the error can be far from the end.
-        first = next((place for place, line in enumerate(lines) if "FAILED: " in line), -_LINES_OF_A_FAILURE)
+        # ninja lets other compilers finish, so its error can be far from the end.
+        first = next((place for place, line in enumerate(lines) if _FIRST_ERROR.search(line)), -_LINES_OF_A_FAILURE)
         shown = "".join(f"    {line}" for line in lines[first:][:_LINES_OF_A_FAILURE])
         raise ReleaseError(f"{doing} failed\n  $ {shlex.join(words)}\n{shown.rstrip()}")
     return "".join(lines)

@@ -24,7 +24,17 @@ def check_release(release: str) -> None:
 def get_toolkit(release: str, tools: Tools, cache: Path) -> Toolkit:
     if toolkit := installed_toolkit(release):
         return toolkit
-    folder, what = cache / "cuda" / release, f"CUDA {release}"
+    try:
+        return _download(release, tools, cache / "cuda" / release)
+    except ReleaseError as error:
+        raise ReleaseError(
+            f"{error}\nCUDA {release} cannot be had. Check that NVIDIA made such a version (12.6, 12.8 and 13.0 work) "
+            "and that the network is up, or install it and set CUDA_HOME."
+        ) from error
+
+
+def _download(release: str, tools: Tools, folder: Path) -> Toolkit:
+    what = f"CUDA {release}"
     if numbers(release) < _FIRST_WITH_NVCC_ON_PYPI:
         packages = ["cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cudart-static", f"cuda-version={release}"]
         home = from_conda_forge(folder, what, *packages)
