@@ -140,7 +140,7 @@ def test_pip_installs_beside_the_users_torch(way, source, tmp_path, monkeypatch)
     log, info = pip_install(python, *arguments, SAFEOPS_CUDA="0", CXXFLAGS="-O0")
     assert "building for the CPU only" in log
     assert "Collecting torch" not in log
-    assert re.findall(r"Successfully installed (.*)", log)[-1] == f"safeops-{expected}"
+    assert f"Successfully installed safeops-{expected}\n" in log
     assert f"{torch.__version__}, " in info
     assert str(source if way == "editable" else tmp_path / "venv") in info.splitlines()[0]
 
