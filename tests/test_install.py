@@ -12,7 +12,7 @@ import torch
 
 import safeops
 from build_support.release.pythons import Python
-from build_support.toolkit import ToolkitError, chosen_toolkit, find_toolkit, gencode_flags, variant
+from build_support.toolkit import ToolkitError, chosen_toolkit, find_toolkit, gencode_flags
 from build_support.versions import NEWEST_PYTHON, OLDEST_PYTHON, OLDEST_TORCH, numbers
 from safeops import _loading
 from tests.support import ROOT, run_python, run_script
@@ -150,10 +150,10 @@ def test_pip_installs_where_there_is_no_torch_yet(source, tmp_path):
     run_python("-m", "venv", "--without-pip", tmp_path / "venv").check_returncode()
     pin = tmp_path / "constraints.txt"  # the torch that pip has in its cache
     pin.write_text(f"torch=={importlib.metadata.version('torch').partition('+')[0]}")
-    settings = {"PIP_CONSTRAINT": str(pin), "TORCH_CUDA_ARCH_LIST": "8.0", "CXXFLAGS": "-O0", "SAFEOPS_CUDA": ""}
+    settings = {"PIP_CONSTRAINT": str(pin), "SAFEOPS_CUDA": "0", "CXXFLAGS": "-O0"}
     log, info = pip_install(tmp_path / "venv" / "bin" / "python", "--no-compile", source, **settings)
     assert "Collecting torch" in log
-    assert f"{safeops.__version__}+{variant(find_toolkit())} in" in info
+    assert f"{safeops.__version__}+cpu in" in info
 
 
 @pytest.mark.slow
