@@ -18,6 +18,7 @@ from safeops import _loading
 from tests.support import ROOT, run_python, run_script
 
 CUDA_PYTHON = ROOT / ".venv-cuda" / "bin" / "python"
+INSTALLS_TORCH = r"Successfully installed .*\btorch-\d"  # with -v, also in the isolated build
 CUDA_TENSOR = """
     import sys, torch, safeops
     print(safeops.__file__)
@@ -139,7 +140,7 @@ def test_pip_installs_beside_the_users_torch(way, source, tmp_path, monkeypatch)
     python = Python.at(sys.executable).clean_environment(tmp_path)
     log, info = pip_install(python, *arguments, SAFEOPS_CUDA="0", CXXFLAGS="-O0")
     assert "building for the CPU only" in log
-    assert "Collecting torch" not in log
+    assert not re.search(INSTALLS_TORCH, log)
     assert f"Successfully installed safeops-{expected}\n" in log
     assert f"{torch.__version__}, " in info
     assert str(source if way == "editable" else tmp_path / "venv") in info.splitlines()[0]
@@ -152,7 +153,7 @@ def test_pip_installs_where_there_is_no_torch_yet(source, tmp_path):
     pin.write_text(f"torch=={importlib.metadata.version('torch').partition('+')[0]}")
     settings = {"PIP_CONSTRAINT": str(pin), "SAFEOPS_CUDA": "0", "CXXFLAGS": "-O0"}
     log, info = pip_install(tmp_path / "venv" / "bin" / "python", "--no-compile", source, **settings)
-    assert "Collecting torch" in log
+    assert re.search(INSTALLS_TORCH, log)
     assert f"{safeops.__version__}+cpu in" in info
 
 
