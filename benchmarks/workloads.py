@@ -1,175 +1,253 @@
-"""The benchmark's cases: shapes and index distributions from real models."""
+"""The cases. Each is described here and built only when it runs, since most are large."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from types import SimpleNamespace
+from itertools import product
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.inputs import Maker, edge_targets, ids, label_map, permutations
 
-def _scatter_mean(src: Tensor, index: Tensor, dim: int, dim_size: int) -> Tensor:
-    sums = src.new_zeros(dim_size, src.shape[1]).scatter_add_(dim, index[:, None].expand_as(src), src)
-    return sums / index.bincount(minlength=dim_size).clamp(min=1)[:, None]
-
-
-def _scatter_softmax(src: Tensor, index: Tensor, dim: int, dim_size: int) -> Tensor:
-    zeros, expanded = src.new_zeros(dim_size, src.shape[1]), index[:, None].expand_as(src)
-    largest = zeros.scatter_reduce(dim, expanded, src.detach(), "amax", include_self=False)
-    exponentials = (src - largest.index_select(dim, index)).exp()
-    return exponentials / zeros.scatter_add(dim, expanded, exponentials).index_select(dim, index)
+Run = Callable[[Any, Tensor, Tensor], Tensor]  # (safeops or STOCK, values, index)
 
 
-# Stock's ops under the names that safeops gives them.
-STOCK = SimpleNamespace(
-    embedding=F.embedding,
-    gather=torch.gather,
-    index_select=torch.index_select,
-    scatter=torch.scatter,
-    scatter_add=torch.scatter_add,
-    index_add=torch.index_add,
-    scatter_reduce=torch.scatter_reduce,
-    index_copy=torch.index_copy,
-    index_fill=torch.index_fill,
-    index_put=torch.index_put,
-    take_along_dim=torch.take_along_dim,
-    one_hot=F.one_hot,
-    embedding_bag=F.embedding_bag,
-    nll_loss=F.nll_loss,
-    cross_entropy=F.cross_entropy,
-    # What people write in their place.
-    check_finite=lambda t: t if t.isfinite().all() else None,
-    check_range=lambda t, low, high: t if low <= t.min() and t.max() < high else None,
-    torch_scatter=SimpleNamespace(scatter_mean=_scatter_mean, scatter_softmax=_scatter_softmax),
-)
+@dataclass(frozen=True)
+class Inputs:
+    values: Tensor  # differentiated, if it is floating point and the op does more than return it
+    index: Tensor  # as stored, before any expansion
+    limit: int  # every index is below this
+    run: Run
+    elements_read: int | None = None  # of `values`, for an op that reads only some
+    destination: Tensor | None = None  # of an in-place op
 
 
-@dataclass
+@dataclass(frozen=True)
 class Workload:
     op: str
     name: str
-    values: Tensor  # differentiated, if it is floating point and the op does more than return it
-    run: Callable[[Any, Tensor], Tensor]  # (safeops or STOCK, values)
+    build: Callable[[Maker], Inputs]
+    # What the targets and the rivals pick their cases by. A "sample" stands for its kind where
+    # measuring every case would take too long: torch.compile, scaling, bad indices and memory.
+    tags: frozenset[str] = frozenset()
+    group: str = "core"
+    row_elements: int | None = None  # of a lookup
+    table_elements: int = 0  # of one that may not fit in memory
+
+    @property
+    def key(self) -> str:
+        return f"{self.op} {self.name}"
 
 
-def zipf_ids(rows: int, *shape: int) -> Tensor:
-    """Frequency falls as 1 / rank, as words' does; the frequent rows lie anywhere in the table."""
-    ranks = torch.multinomial(1 / torch.arange(1.0, rows + 1), torch.Size(shape).numel(), replacement=True)
-    return torch.randperm(rows)[ranks].view(shape)
+def _tags(*names: str, sample: bool = False) -> frozenset[str]:
+    return frozenset((*names, "sample") if sample else names)
 
 
-def label_map(classes: int, batch: int, side: int) -> Tensor:
-    """Regions of one label, 16 pixels across."""
-    coarse = torch.randint(classes, (batch, side // 16, side // 16))
-    return coarse.repeat_interleave(16, 1).repeat_interleave(16, 2)
+def _short(count: int) -> str:
+    return f"{count // 10**6}M" if count % 10**6 == 0 else f"{count // 1000}k"
 
 
-def core_workloads(dtype: torch.dtype, shrink: int) -> Iterator[Workload]:
-    """Lookups, gathers and sums. One at a time, since each is large. `shrink` divides their sizes."""
-    randn = partial(torch.randn, dtype=dtype)
-
-    vocabulary = 50257 // shrink
-    tokens = zipf_ids(vocabulary, 8, 1024 // shrink)
-    yield Workload(
-        "embedding", "50257x768, 8x1024 Zipf ids", randn(vocabulary, 768), lambda m, x: m.embedding(tokens, x)
-    )
-
-    labels = label_map(151, 4, 224 // min(shrink, 14))
-    yield Workload("embedding", "151x64, 4x224x224 labels", randn(151, 64), lambda m, x: m.embedding(labels, x))
-
-    edges, nodes = 500_000 // shrink, 50_000 // shrink
-    targets = torch.randint(nodes, (edges,))
-    expanded, empty = targets[:, None].expand(-1, 64), torch.zeros(nodes, 64, dtype=dtype)
-    graph = "500k edges x 64, 50k nodes"
-    yield Workload(
-        "scatter_add", graph, randn(edges, 64), lambda m, x: m.scatter_add(empty.to(x.dtype), 0, expanded, x)
-    )
-    yield Workload("index_add", graph, randn(edges, 64), lambda m, x: m.index_add(empty.to(x.dtype), 0, targets, x))
-    yield Workload("index_select", graph, randn(nodes, 64), lambda m, x: m.index_select(x, 0, targets))
-
-    images = max(64 // shrink, 1)
-    kept = torch.rand(images, 196).argsort(1)[:, :49, None].expand(-1, -1, 768)
-    yield Workload(
-        "gather", "49 of 196 patches, 64x768, expanded", randn(images, 196, 768), lambda m, x: m.gather(x, 1, kept)
-    )
-
-    side = 2048 // shrink
-    order, blank = torch.rand(side, side).argsort(1), torch.zeros(side, side, dtype=dtype)
-    yield Workload("gather", "2048x2048 permutation", randn(side, side), lambda m, x: m.gather(x, 1, order))
-    yield Workload(
-        "scatter", "2048x2048 permutation", randn(side, side), lambda m, x: m.scatter(blank.to(x.dtype), 1, order, x)
-    )
+def _lookup(rows: int, width: int, spread: str, count: int, make: Maker) -> Inputs:
+    rows, count = make.table(rows), make.batch(count)
+    index = ids(spread, rows, count)
+    return Inputs(make.normal(rows, width), index, rows, lambda m, x, i: m.embedding(i, x), count * width)
 
 
-def family_workloads(dtype: torch.dtype, shrink: int) -> Iterator[Workload]:
-    """The rest of the ops."""
-    randn = partial(torch.randn, dtype=dtype)
+def _label_lookup(make: Maker) -> Inputs:
+    labels = label_map(151, 4 * make.grow, make.table(224))
+    return Inputs(make.normal(151, 64), labels, 151, lambda m, x, i: m.embedding(i, x), labels.numel() * 64)
 
-    edges, nodes = 200_000 // shrink, 20_000 // shrink
-    targets, graph = torch.randint(nodes, (edges,)), "200k edges x 64, 20k nodes"
-    expanded, empty = targets[:, None].expand(-1, 64), torch.zeros(nodes, 64, dtype=dtype)
-    for reduce in ("amax", "mean"):
+
+def _bags(width: int, spread: str, make: Maker) -> Inputs:
+    rows = make.table(1_000_000)
+    bags = ids(spread, rows, make.batch(4096), 32)
+    run: Run = lambda m, x, i: m.embedding_bag(i, x, mode="sum")  # noqa: E731
+    return Inputs(make.normal(rows, width), bags, rows, run, bags.numel() * width)
+
+
+def _lookups() -> Iterator[Workload]:
+    for rows, width, spread in [(50257, 768, "uniform"), (50257, 768, "Zipf"), (128256, 4096, "Zipf")]:
         yield Workload(
-            "scatter_reduce",
-            f"{reduce}, {graph}",
-            randn(edges, 64),
-            lambda m, x, reduce=reduce: m.scatter_reduce(empty.to(x.dtype), 0, expanded, x, reduce, include_self=False),
+            "embedding",
+            f"{rows}x{width}, 8192 {spread} ids",
+            partial(_lookup, rows, width, spread, 8192),
+            _tags("embedding", sample=(width, spread) == (768, "Zipf")),
+            row_elements=width,
+            table_elements=rows * width,
         )
-    yield Workload(
-        "index_put", f"sum, {graph}", randn(edges, 64), lambda m, x: m.index_put(empty.to(x.dtype), (targets,), x, True)
-    )
-    yield Workload(
-        "torch_scatter",
-        f"mean, {graph}",
-        randn(edges, 64),
-        lambda m, x: m.torch_scatter.scatter_mean(x, targets, 0, dim_size=nodes),
-    )
-    yield Workload(
-        "torch_scatter",
-        "softmax, 200k edges x 8",
-        randn(edges, 8),
-        lambda m, x: m.torch_scatter.scatter_softmax(x, targets, 0, dim_size=nodes),
-    )
-
-    rows = 50_000 // shrink
-    chosen, table = torch.randperm(rows)[: rows // 2], randn(rows, 256)
-    yield Workload(
-        "index_copy",
-        "half the rows of 50000x256",
-        randn(rows // 2, 256),
-        lambda m, x: m.index_copy(table.to(x.dtype), 0, chosen, x),
-    )
-    yield Workload("index_fill", "half the rows of 50000x256", table, lambda m, x: m.index_fill(x, 0, chosen, 1.5))
-    yield Workload("check_finite", "50000x256", table, lambda m, x: m.check_finite(x))
-
-    bags = zipf_ids(500_000 // shrink, 4096 // shrink, 32)
-    yield Workload(
-        "embedding_bag",
-        "500000x64, 4096 bags of 32",
-        randn(500_000 // shrink, 64),
-        lambda m, x: m.embedding_bag(bags, x, mode="sum"),
-    )
-
-    tokens, logits = torch.randint(32_000, (512 // shrink,)), randn(512 // shrink, 32_000)
-    yield Workload(
-        "take_along_dim", "1 of each row of 512x32000", logits, lambda m, x: m.take_along_dim(x, tokens[:, None], 1)
-    )
-    yield Workload("nll_loss", "512x32000", logits, lambda m, x: m.nll_loss(x, tokens))
-    yield Workload("cross_entropy", "512x32000", logits, lambda m, x: m.cross_entropy(x, tokens))
-    yield Workload(
-        "one_hot",
-        "4x224x224 labels, 21 classes",
-        label_map(21, 4, 224 // min(shrink, 14)),
-        lambda m, x: m.one_hot(x, 21),
-    )
-    yield Workload(
-        "check_range", "8M ids", torch.randint(99, (8_000_000 // shrink,)), lambda m, x: m.check_range(x, 0, 99)
-    )
+    for width, spread in [(16, "uniform"), (16, "Zipf"), (64, "uniform"), (64, "Zipf"), (128, "Zipf")]:
+        yield Workload(
+            "embedding",
+            f"1Mx{width}, 131072 {spread} ids",
+            partial(_lookup, 1_000_000, width, spread, 131072),
+            _tags("embedding", sample=(width, spread) == (16, "uniform")),
+            row_elements=width,
+        )
+    yield Workload("embedding", "151x64, 4x224x224 labels", _label_lookup, _tags("embedding"), row_elements=64)
+    for width, spread in [(16, "Zipf"), (64, "uniform"), (64, "Zipf")]:
+        tags = _tags("bags", sample=(width, spread) == (64, "Zipf"))
+        yield Workload(
+            "embedding_bag", f"1Mx{width}, 4096 bags of 32 {spread} ids", partial(_bags, width, spread), tags
+        )
 
 
-GROUPS = {"core": core_workloads, "family": family_workloads}
+def _log_probabilities(run: Run, make: Maker) -> Inputs:
+    tokens, words = make.batch(512), make.table(32_000)
+    return Inputs(make.normal(tokens, words), torch.randint(words, (tokens,)), words, run, tokens)
+
+
+def _patches(make: Maker) -> Inputs:
+    kept = permutations(make.batch(64), 196)[:, :49, None].contiguous()
+    run: Run = lambda m, x, i: m.gather(x, 1, i.expand(-1, -1, 768))  # noqa: E731
+    return Inputs(make.normal(len(kept), 196, 768), kept, 196, run, kept.numel() * 768)
+
+
+def _permutation(op: str, make: Maker) -> Inputs:
+    rows = make.batch(2048)
+    values, order, blank = make.normal(rows, 2048), permutations(rows, 2048), make.zeros(rows, 2048)
+    if op == "gather":
+        return Inputs(values, order, 2048, lambda m, x, i: m.gather(x, 1, i), values.numel())
+    if op == "scatter_":
+        return Inputs(values, order, 2048, lambda m, x, i: m.scatter_(blank, 1, i, x), destination=blank)
+    return Inputs(values, order, 2048, lambda m, x, i: m.scatter(blank.to(x.dtype), 1, i, x))
+
+
+def _gathers() -> Iterator[Workload]:
+    pick = partial(_log_probabilities, lambda m, x, i: m.gather(x, 1, i[:, None]))
+    yield Workload("gather", "log-probabilities, 1 of each row of 512x32000", pick)
+    yield Workload("gather", "49 of 196 patches, 64x768, expanded", _patches, _tags("expanded", sample=True))
+    yield Workload("gather", "2048x2048 permutation", partial(_permutation, "gather"), _tags(sample=True))
+    yield Workload("scatter", "2048x2048 permutation", partial(_permutation, "scatter"))
+
+
+def _wide(index: Tensor, like: Tensor) -> Tensor:
+    return index[:, None].expand(-1, like.shape[1])
+
+
+# (ops, destination, messages, targets)
+_AGGREGATIONS: dict[str, Callable[[Any, Tensor, Tensor, Tensor], Tensor]] = {
+    "scatter_add sum": lambda m, to, x, i: m.scatter_add(to, 0, _wide(i, x), x),
+    "scatter_add_ sum": lambda m, to, x, i: m.scatter_add_(to, 0, _wide(i, x), x),
+    "index_add sum": lambda m, to, x, i: m.index_add(to, 0, i, x),
+    "index_add_ sum": lambda m, to, x, i: m.index_add_(to, 0, i, x),
+    "index_put sum": lambda m, to, x, i: m.index_put(to, (i,), x, True),
+    "index_put_ sum": lambda m, to, x, i: m.index_put_(to, (i,), x, True),
+    "scatter_reduce max": lambda m, to, x, i: m.scatter_reduce(to, 0, _wide(i, x), x, "amax", include_self=False),
+    "scatter_reduce_ max": lambda m, to, x, i: m.scatter_reduce_(to, 0, _wide(i, x), x, "amax"),
+    "scatter_reduce mean": lambda m, to, x, i: m.scatter_reduce(to, 0, _wide(i, x), x, "mean", include_self=False),
+    "torch_scatter mean": lambda m, to, x, i: m.torch_scatter.scatter_mean(x, i, 0, dim_size=len(to)),
+    "torch_scatter softmax": lambda m, to, x, i: m.torch_scatter.scatter_softmax(x, i, 0, dim_size=len(to)),
+}
+_EDGES = {1: 1_000_000, 8: 500_000, 64: 200_000, 100: 100_000}  # by width; a node has ten
+
+
+def _aggregation(how: str, width: int, order: str, *tags: str, sample: bool = False) -> Workload:
+    op, reduce = how.split()
+    aggregate = _AGGREGATIONS[how]
+
+    def build(make: Maker) -> Inputs:
+        edges = make.batch(_EDGES[width])
+        nodes = edges // 10
+        values, targets, zeros = make.normal(edges, width), edge_targets(order, nodes, edges), make.zeros(nodes, width)
+        if op.endswith("_"):
+            return Inputs(values, targets, nodes, lambda m, x, i: aggregate(m, zeros, x, i), destination=zeros)
+        return Inputs(values, targets, nodes, lambda m, x, i: aggregate(m, zeros.to(x.dtype), x, i))
+
+    name = f"{reduce}, {_short(_EDGES[width])} edges x {width}, {order}"
+    return Workload(op, name, build, _tags("graph", order, *tags, sample=sample))
+
+
+def _messages(op: str, make: Maker) -> Inputs:
+    edges = make.batch(_EDGES[64])
+    nodes = edges // 10
+    run: Run = lambda m, x, i: m.gather(x, 0, _wide(i, x)) if op == "gather" else m.index_select(x, 0, i)  # noqa: E731
+    return Inputs(make.normal(nodes, 64), edge_targets("unsorted", nodes, edges), nodes, run, edges * 64)
+
+
+def _graphs() -> Iterator[Workload]:
+    shapes = [*product(_EDGES, ("unsorted", "sorted")), (8, "hot node"), (64, "hot node")]
+    for how, tag in [
+        ("scatter_add sum", "graph sum"),
+        ("torch_scatter mean", "graph sum"),
+        ("scatter_reduce max", "graph max"),
+    ]:
+        for width, order in shapes:
+            yield _aggregation(how, width, order, tag, sample=(width, order) == (64, "unsorted") and "mean" not in how)
+    yield _aggregation("index_add sum", 64, "unsorted", "graph sum")
+    name = "200k edges x 64 from 20k nodes"
+    yield Workload("index_select", name, partial(_messages, "index_select"), row_elements=64)
+    yield Workload("gather", f"{name}, expanded", partial(_messages, "gather"), _tags("expanded"), row_elements=64)
+
+
+def _deterministic() -> Iterator[Workload]:
+    for workload in [
+        _aggregation("scatter_add sum", 64, "unsorted"),
+        _aggregation("index_add sum", 8, "hot node"),
+        Workload("scatter", "2048x2048 permutation", partial(_permutation, "scatter")),
+    ]:
+        yield replace(workload, name=f"{workload.name}, deterministic", tags=_tags("deterministic"))
+
+
+def _half_the_rows(op: str, make: Maker) -> Inputs:
+    rows = make.batch(50_000)
+    chosen, table = torch.randperm(rows)[: rows // 2], make.normal(rows, 256)
+    if op == "index_fill":
+        return Inputs(table, chosen, rows, lambda m, x, i: m.index_fill(x, 0, i, 1.5))
+    source = make.normal(len(chosen), 256)
+    if op == "index_copy":
+        return Inputs(source, chosen, rows, lambda m, x, i: m.index_copy(table.to(x.dtype), 0, i, x))
+    if op == "index_copy_":
+        return Inputs(source, chosen, rows, lambda m, x, i: m.index_copy_(table, 0, i, x), destination=table)
+    return Inputs(source[:0], chosen, rows, lambda m, x, i: m.index_fill_(table, 0, i, 1.5), destination=table)
+
+
+def _one_hot(make: Maker) -> Inputs:
+    labels = label_map(21, 4 * make.grow, make.table(224))
+    return Inputs(make.zeros(0), labels, 21, lambda m, x, i: m.one_hot(i, 21))
+
+
+def _check_finite(make: Maker) -> Inputs:
+    values = make.normal(make.batch(50_000), 256)
+    return Inputs(values, torch.zeros(0, dtype=torch.int64), 0, lambda m, x, i: m.check_finite(x))
+
+
+def _check_range(make: Maker) -> Inputs:
+    index = torch.randint(99, (make.batch(8_000_000),))
+    return Inputs(make.zeros(0), index, 99, lambda m, x, i: m.check_range(i, 0, 99))
+
+
+def _family() -> Iterator[Workload]:
+    yield _aggregation("scatter_reduce mean", 64, "unsorted")
+    yield _aggregation("index_put sum", 64, "unsorted")
+    yield _aggregation("torch_scatter softmax", 8, "unsorted")
+    for op in ("index_copy", "index_fill"):
+        yield Workload(op, "half the rows of 50000x256", partial(_half_the_rows, op))
+    pick = partial(_log_probabilities, lambda m, x, i: m.take_along_dim(x, i[:, None], 1))
+    yield Workload("take_along_dim", "1 of each row of 512x32000", pick)
+    yield Workload("nll_loss", "512x32000", partial(_log_probabilities, lambda m, x, i: m.nll_loss(x, i)))
+    loss = partial(_log_probabilities, lambda m, x, i: m.cross_entropy(x, i))
+    yield Workload("cross_entropy", "512x32000", lambda make: replace(loss(make), elements_read=None))
+    yield Workload("one_hot", "4x224x224 labels, 21 classes", _one_hot, _tags("integers"))
+    yield Workload("check_finite", "50000x256", _check_finite, _tags("check"))
+    yield Workload("check_range", "8M ids", _check_range, _tags("check", "integers"))
+
+
+def _in_place() -> Iterator[Workload]:
+    yield _aggregation("scatter_add_ sum", 64, "unsorted", sample=True)
+    for how in ("index_add_ sum", "index_put_ sum", "scatter_reduce_ max"):
+        yield _aggregation(how, 64, "unsorted")
+    yield Workload("scatter_", "2048x2048 permutation", partial(_permutation, "scatter_"))
+    for op in ("index_copy_", "index_fill_"):
+        yield Workload(op, "half the rows of 50000x256", partial(_half_the_rows, op))
+
+
+_GROUPS = {
+    "core": [*_lookups(), *_gathers(), *_graphs(), *_deterministic()],  # from real models
+    "family": _family(),  # a row for every other op
+    "in-place": _in_place(),  # apart, because in "raise" they scan before they write
+}
+WORKLOADS = {case.key: replace(case, group=group) for group, cases in _GROUPS.items() for case in cases}

@@ -1,0 +1,1 @@
+"""safeops beside stock PyTorch and its rivals. Run `python -m benchmarks --help`."""

@@ -1,0 +1,46 @@
+"""What one run measures, and the pieces of work that it is split into."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.timing import Rounds, Row
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    dtypes: tuple[str, ...] = ("float32", "bfloat16")
+    phases: tuple[str, ...] = ("forward", "backward")
+    ops: tuple[str, ...] = ()  # empty: all of them, here and below
+    patterns: tuple[str, ...] = ()
+    contenders: tuple[str, ...] = ()
+    on_fault: str = "raise"
+    quick: bool = False
+    fixed_rounds: int | None = None
+
+    def rounds(self, usual: Rounds | None = None) -> Rounds:
+        fixed = self.fixed_rounds or (1 if self.quick else None)
+        return Rounds(fixed, fixed) if fixed else usual or Rounds()
+
+    def wants(self, op: str, case: str) -> bool:
+        matches = (re.search(pattern, f"{op} {case}", re.IGNORECASE) for pattern in self.patterns)
+        return (not self.ops or op.rstrip("_") in self.ops or op in self.ops) and (not self.patterns or any(matches))
+
+
+class Task(NamedTuple):
+    label: str
+    run: Callable[[], list[Row]]
+
+
+class WrongResultError(Exception):
+    """A result failed verification, so its time would mean nothing."""
+
+
+class UnavailableError(Exception):
+    """A case cannot be measured on this machine. The report says why."""
