@@ -87,6 +87,8 @@ def _lookups() -> Iterator[Workload]:
             _tags("embedding", sample=(width, spread) == (16, "uniform")),
             row_elements=width,
         )
+    words = partial(_lookup, 400_000, 25, "Zipf", 131072)  # word vectors, whose rows are not aligned
+    yield Workload("embedding", "400000x25, 131072 Zipf ids", words, _tags("embedding"), row_elements=25)
     yield Workload("embedding", "151x64, 4x224x224 labels", _label_lookup, _tags("embedding"), row_elements=64)
     for width, spread in [(16, "Zipf"), (64, "uniform"), (64, "Zipf")]:
         tags = _tags("bags", sample=(width, spread) == (64, "Zipf"))

@@ -67,3 +67,33 @@ def test_float_atomics_do_not_wait(architecture):
     (kernel,) = kernels(architecture, "atomic_add_kernelIfLi4E")
     wanted = r"REDG?\.E\.ADD\.F32x4" if int(architecture) >= 90 else r"REDG?\.E\.ADD\.F32"
     assert any(re.match(wanted, name) for name in kernel)
+
+
+def longest_run_of_loads(kernel, size):
+    """Of loads of this size, with no store, atomic, barrier or other load between them."""
+    accesses = [name for name in kernel if name.startswith(("LDG", "STG", "ATOM", "RED", "BAR"))]
+    marks = "".join("L" if name.startswith("LDG") and size in name else " " for name in accesses)
+    return max(map(len, marks.split()), default=0)
+
+
+def test_unaligned_rows_load_sixteen_pieces_at_once_and_store_whole_vectors(architecture):
+    (kernel,) = kernels(architecture, "stitch_kernelItE")
+    assert longest_run_of_loads(kernel, ".U16") >= 16
+    assert sum(name.startswith("STG") and ".128" in name for name in kernel) == 2
+
+
+def test_bags_keep_four_wide_loads_in_flight(architecture):
+    for kernel in kernels(architecture, r"bag_kernelI(fLi4|.*(Half|BFloat16)ELi8)E"):
+        accesses = [name for name in kernel if name.startswith(("STG", "SHFL")) or ".128" in name]
+        assert [name[:3] for name in accesses[:5]] == ["LDG"] * 4 + ["SHF"]
+
+
+def test_sorted_sums_load_their_destinations_with_their_terms(architecture):
+    (kernel,) = kernels(architecture, "reduce_level_kernelIfLi4ELb1E")
+    assert longest_run_of_loads(kernel, ".128") >= 8
+
+
+def test_extremes_read_past_the_cache_before_they_swap(architecture):
+    (kernel,) = kernels(architecture, "atomic_extreme_kernelIfLi2E")
+    before = kernel[: next(place for place, name in enumerate(kernel) if ".CAS.64" in name)]
+    assert sum(name.startswith("LD") and ".64.STRONG" in name for name in before) >= 4

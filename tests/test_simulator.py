@@ -16,6 +16,7 @@ PLANTED_BUGS = [
     ("host_reads_device_memory", "memory", "SEGV"),
     ("plain_increment", "races", "data race"),
     ("missing_barrier", "races", "data race"),
+    ("race_in_shared_memory", "races", "data race"),
     ("exit_before_vote", "races", "missing lane"),
     ("divergent_barrier", "races", "divergent collective"),
     ("empty_grid", "races", "invalid launch configuration"),

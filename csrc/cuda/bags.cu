@@ -13,27 +13,61 @@ struct Suspicions {
   uint64_t scales = 0;
 };
 
+// How the lanes of a warp divide their work. An item is one pack of one bag. A warp takes `width`
+// neighbouring items, so that its loads stay together, and each has kLanes / width lanes, which take
+// its ids by turns.
+struct Crew {
+  Packs packs;
+  int width;  // a power of two
+
+  __device__ __forceinline__ int members() const { return kLanes / width; }
+  __device__ __forceinline__ int own_turn() const { return own_lane() / width; }
+
+  // Calls body(bag, pack) in every lane of the warp alike, so `bag` may be `count` or more.
+  template <class Body>
+  __device__ __forceinline__ void for_each_own_item(int64_t count, const Body& body) const {
+    const int64_t step = int64_t{gridDim.x} * (kThreads / kLanes) * width;
+#pragma unroll 1
+    for (int64_t first = own_thread() / kLanes * width; first < count * packs.per_row; first += step) {
+      const int64_t item = first + (own_lane() & (width - 1)), bag = packs.by_per_row.divide(item);
+      body(bag, item - bag * packs.per_row);
+    }
+  }
+
+  // Calls body(first id, end of the bag, kInFlight indices) for this lane's turns at a bag.
+  template <class Body>
+  __device__ __forceinline__ void for_each_own_turn(const Problem& rows, const Bags& bags, int64_t bag,
+                                                    const Body& body) const {
+    if (bag >= bags.count) return;
+    const int64_t end = bags.begin(bag + 1);
+    const int step = members() * kInFlight;
+#pragma unroll 1
+    for (int64_t first = bags.begin(bag) + own_turn() * kInFlight; first < end; first += step) {
+      int64_t indices[kInFlight];
+      // Past the end, read the first id again rather than branch.
+#pragma unroll
+      for (int slot = 0; slot < kInFlight; ++slot)
+        indices[slot] = rows.locate(first + slot < end ? first + slot : first).index;
+#pragma unroll
+      for (int64_t& index : indices) index = rows.index.at(index);
+      body(first, end, indices);
+    }
+  }
+};
+
+// Every lane of the warp must call this. The lanes of one item all get its result.
 template <class T, int kCount>
-__device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const Bags& bags, bool is_max, int64_t bag,
-                                                      int64_t pack, Suspicions& suspicions) {
+__device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const Bags& bags, const Crew& crew,
+                                                      bool is_max, int64_t bag, int64_t pack, Suspicions& suspicions) {
   const char* const table = rows.table + pack * kCount * rows.unit.stride.table;
-  const int64_t end = bags.begin(bag + 1);
   Pack<Wide<T>, kCount> totals;
 #pragma unroll
   for (Wide<T>& total : totals.values) total = is_max ? -INFINITY : 0;
   int64_t members = 0;
-#pragma unroll 1
-  for (int64_t first = bags.begin(bag); first < end; first += kInFlight) {
-    int64_t indices[kInFlight];
+  crew.for_each_own_turn(rows, bags, bag, [&](int64_t first, int64_t end, const int64_t (&indices)[kInFlight]) {
     bool is_member[kInFlight];
     Pack<T, kCount> terms[kInFlight];
     T scales[kInFlight];
-    // Past the end, read the first id again rather than branch.
-#pragma unroll
-    for (int slot = 0; slot < kInFlight; ++slot)
-      indices[slot] = rows.locate(first + slot < end ? first + slot : first).index;
-#pragma unroll
-    for (int64_t& index : indices) index = rows.index.at(index);
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
       suspicions.bad_index |= rows.rule.offends(indices[slot]);
@@ -55,6 +89,16 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
         totals.values[i] = is_max ? extreme(total, term, true, true) : total + widen(scales[slot]) * term;
       }
     }
+  });
+#pragma unroll 1
+  for (int distance = crew.width; distance < kLanes; distance *= 2) {
+    members += from_lane(members, own_lane() ^ distance);
+    const auto others = from_lane(totals, own_lane() ^ distance);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Wide<T> total = totals.values[i];
+      totals.values[i] = is_max ? extreme(total, others.values[i], true, true) : total + others.values[i];
+    }
   }
   Pack<T, kCount> results;
 #pragma unroll
@@ -64,38 +108,46 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
   return results;
 }
 
-// A thread owns kCount columns of one bag, and keeps their totals in float32 or wider.
+// A thread keeps the totals of kCount columns of one bag in float32 or wider. The lane with the
+// first turn writes them, and tallies everything but the ids.
 template <class T, int kCount>
 __global__ __launch_bounds__(kThreads, 2) void bag_kernel(const __grid_constant__ Problem rows,
                                                           const __grid_constant__ Bags bags, const bool is_max,
-                                                          const Packs packs, const __grid_constant__ Sink sink) {
+                                                          const __grid_constant__ Crew crew,
+                                                          const __grid_constant__ Sink sink) {
   Suspicions suspicions;
   uint64_t results_seen = 0;
-  const auto position_of = [&](int64_t bag, int64_t pack) { return (bag * packs.per_row + pack) * kCount; };
-  for_each_own_pack(packs, bags.offset_count, [&](int64_t bag, int64_t pack) {
-    if (pack == 0) suspicions.bad_offset |= bags.offends(bag);
-    if (bag == bags.count) return;
-    const auto results = reduce_bag<T, kCount>(rows, bags, is_max, bag, pack, suspicions);
+  const bool leads = crew.own_turn() == 0;
+  const auto position_of = [&](int64_t bag, int64_t pack) { return (bag * crew.packs.per_row + pack) * kCount; };
+  crew.for_each_own_item(bags.offset_count, [&](int64_t bag, int64_t pack) {
+    if (leads && pack == 0 && bag < bags.offset_count) suspicions.bad_offset |= bags.offends(bag);
+    const auto results = reduce_bag<T, kCount>(rows, bags, crew, is_max, bag, pack, suspicions);
+    if (!leads || bag >= bags.count) return;
     results_seen |= rows.finite.marks(results);
     store_whole(rows.dense + position_of(bag, pack) * sizeof(T), results);
   });
 
-  report(sink, kBadOffset, suspicions.bad_offset && rows.reports_indices, [&](Tally& tally) {
-    for_each_own_pack(packs, bags.offset_count, [&](int64_t bag, int64_t pack) {
-      if (pack == 0) tally_offset(bags, bag, tally);
-    });
-  });
+  const unsigned suspected =
+      (suspicions.bad_offset && rows.reports_indices) << kBadOffset |
+      (suspicions.bad_index && rows.reports_indices) << kBadIndex | rows.finite.fails(suspicions.values) << kBadValue |
+      rows.finite.fails(suspicions.scales) << kBadScale | rows.finite.fails(results_seen) << kOverflow;
+  if (!__syncthreads_or(suspected != 0)) return;
   // Only bad offsets make bags overlap, and they outrank whatever is then counted twice.
 #pragma unroll 1
-  for (int rank = kBadIndex; rank <= kOverflow; ++rank) {
+  for (int rank = kBadOffset; rank <= kOverflow; ++rank) {
     const auto offence = static_cast<Offence>(rank);
-    const uint64_t seen = offence == kBadValue   ? suspicions.values
-                          : offence == kBadScale ? suspicions.scales
-                                                 : results_seen;
-    const bool is_suspect =
-        offence == kBadIndex ? suspicions.bad_index && rows.reports_indices : rows.finite.fails(seen);
-    report(sink, offence, is_suspect, [&](Tally& tally) {
-      for_each_own_pack(packs, bags.count, [&](int64_t bag, int64_t pack) {
+    report(sink, offence, suspected >> rank & 1, [&](Tally& tally) {
+      const auto tally_ids = [&](int64_t first, int64_t end, const int64_t (&indices)[kInFlight]) {
+#pragma unroll
+        for (int slot = 0; slot < kInFlight; ++slot) {
+          if (first + slot >= end || !rows.rule.offends(indices[slot])) continue;
+          tally.add({(first + slot) * rows.unit.elements, indices[slot], {0, 0}}, rows.unit.elements);
+        }
+      };
+      crew.for_each_own_item(bags.offset_count, [&](int64_t bag, int64_t pack) {
+        if (offence == kBadIndex && pack == 0) crew.for_each_own_turn(rows, bags, bag, tally_ids);
+        if (offence == kBadOffset && leads && pack == 0 && bag < bags.offset_count) tally_offset(bags, bag, tally);
+        if (offence <= kBadIndex || !leads || bag >= bags.count) return;
         if (offence != kOverflow) return tally_bag(rows, bags, offence, bag, pack * kCount, (pack + 1) * kCount, tally);
 #pragma unroll 1
         for (int64_t position = position_of(bag, pack); position < position_of(bag, pack + 1); ++position) {
@@ -107,12 +159,25 @@ __global__ __launch_bounds__(kThreads, 2) void bag_kernel(const __grid_constant_
   }
 }
 
+// Gives each item more lanes while the card is not full and an average bag has a turn for each.
+// Neighbouring lanes still read a whole 32-byte sector, if a row has one.
+int crew_width(const Bags& bags, const Packs& packs, int64_t pack_bytes) {
+  const int64_t items = bags.offset_count * packs.per_row,
+                turns = bags.ids / std::max<int64_t>(bags.count, 1) / kInFlight;
+  const int64_t narrowest = std::min(packs.per_row, 32 / pack_bytes);
+  int width = kLanes;
+  while (width / 2 >= narrowest && kLanes / width * 2 <= turns && kLanes / width * items < tuning().bag_threads)
+    width /= 2;
+  return width;
+}
+
 template <class T, int kCount>
 void start_bags(const Job& job, const Launch& launch) {
   const Problem rows = fold(job.problem, row_width(job.problem));
   const Packs packs = Packs::of(rows, kCount);
-  start(bag_kernel<T, kCount>, launch, job.bags.offset_count * packs.per_row, 1, rows, job.bags,
-        job.reduction.action == Action::kMax, packs, launch.sink);
+  const Crew crew{packs, crew_width(job.bags, packs, kCount * sizeof(T))};
+  start(bag_kernel<T, kCount>, launch, ceil_div(job.bags.offset_count * packs.per_row, crew.width) * kLanes, 1, rows,
+        job.bags, job.reduction.action == Action::kMax, crew, launch.sink);
 }
 
 }  // namespace

@@ -6,8 +6,26 @@
 
 namespace safeops::cuda {
 
-// kScan, kGather or kAssign.
-void move(const Problem& problem, Action action, const Launch& launch);
+// For each destination, the number of the last row that is assigned to it.
+struct Claims {
+  unsigned* last_rows;
+  Divider to_key;
+
+  SAFEOPS_INLINE unsigned* of(int64_t row_offset) const { return last_rows + to_key.divide(row_offset); }
+};
+
+void scan(const Problem& problem, const Launch& launch);
+void gather(const Problem& problem, const Launch& launch);
+// Empty claims let any duplicate win.
+void assign(const Problem& problem, const Claims& claims, const Launch& launch);
+
+// These two take a problem from fold_widest.
+bool is_worth_stitching(const Problem& folded);
+void gather_stitched(const Problem& folded, const Launch& launch);
+
+// 0 if claims would take too much memory.
+size_t claims_bytes(const Problem& problem);
+Claims claim_rows(const Problem& problem, const Launch& launch, char* workspace);
 
 void sanitize(const Job& job, const Launch& launch);
 
@@ -16,6 +34,9 @@ void reduce_bags(const Job& job, const Launch& launch);
 
 bool has_atomic_add(Dtype dtype);
 void add_atomically(const Job& job, const Launch& launch);
+
+bool has_atomic_extreme(const Job& job);
+void keep_extremes_atomically(const Job& job, const Launch& launch);
 
 // kAssign or any reduction, with duplicates in a fixed order.
 size_t sorted_workspace_bytes(const Job& job);

@@ -1,4 +1,4 @@
-// Launch shapes and the tuning constants behind them.
+// Launch shapes.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -8,16 +8,12 @@
 #include <string>
 
 #include "cuda/record.h"
+#include "cuda/tuning.h"
 
 namespace safeops::cuda {
 
-inline constexpr int kThreads = 256;
-// Loads that a thread issues before it uses the first.
-inline constexpr int kInFlight = 4;
-// The grid is capped and strides, which also bounds the atomics of a launch where all is bad.
-inline constexpr int kBlocksPerMultiprocessor = 32;
-// Sorted terms that one thread reduces.
-inline constexpr int kChunk = 32;
+inline constexpr int kLanes = 32;
+inline constexpr unsigned kWholeWarp = 0xffffffffu;
 
 struct Launch {
   cudaStream_t stream;
@@ -32,17 +28,25 @@ inline void check(cudaError_t status, const char* doing) {
   throw std::runtime_error(std::string("safeops: CUDA failed while ") + doing + ": " + cudaGetErrorString(status));
 }
 
-// Starts enough blocks for `items` at `items_per_thread`, up to the cap.
+// Enough blocks for `items` at `items_per_thread`, up to the cap.
+inline int64_t blocks_for(const Launch& launch, int64_t items, int items_per_thread,
+                          int64_t blocks_per_multiprocessor = tuning().blocks_per_multiprocessor) {
+  return std::min(ceil_div(items, kThreads * items_per_thread), launch.multiprocessors * blocks_per_multiprocessor);
+}
+
 template <class... Parameters, class... Arguments>
-void start(void (*kernel)(Parameters...), const Launch& launch, int64_t items, int items_per_thread,
-           const Arguments&... arguments) {
-  const int64_t blocks = std::min<int64_t>(ceil_div(items, kThreads * items_per_thread),
-                                           launch.multiprocessors * kBlocksPerMultiprocessor);
+void start_blocks(void (*kernel)(Parameters...), const Launch& launch, int64_t blocks, const Arguments&... arguments) {
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(blocks));
   config.blockDim = dim3(kThreads);
   config.stream = launch.stream;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+template <class... Parameters, class... Arguments>
+void start(void (*kernel)(Parameters...), const Launch& launch, int64_t items, int items_per_thread,
+           const Arguments&... arguments) {
+  start_blocks(kernel, launch, blocks_for(launch, items, items_per_thread), arguments...);
 }
 
 }  // namespace safeops::cuda

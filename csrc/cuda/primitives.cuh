@@ -1,4 +1,4 @@
-// Wide accesses and atomics. With the conversions in core/, this is all the code that depends on
+// Wide accesses, shuffles and atomics. With the conversions in core/, this is all the code that depends on
 // __CUDA_ARCH__, and so all that the simulator cannot run as the GPU does.
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <cuda_runtime.h>
 
 #include "core/numbers.h"
+#include "cuda/launch.cuh"
 
 namespace safeops::cuda {
 
@@ -37,6 +38,41 @@ __device__ __forceinline__ void store_whole(char* address, const T& value) {
   const auto pieces = bit_cast<Pack<Piece, sizeof(T) / sizeof(Piece)>>(value);
   for (size_t i = 0; i < sizeof(T) / sizeof(Piece); ++i) reinterpret_cast<Piece*>(address)[i] = pieces.values[i];
 }
+
+// Reads a word that other threads' atomics may be changing. Volatile makes it a relaxed atomic load.
+template <class T>
+__device__ __forceinline__ T peek(const T* address) {
+  return *static_cast<const volatile T*>(address);
+}
+
+// The `value` of another lane. Every lane of the warp must call this.
+template <class T>
+__device__ __forceinline__ T from_lane(const T& value, int lane) {
+  static_assert(sizeof(T) % 4 == 0);
+  auto words = bit_cast<Pack<unsigned, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (unsigned& word : words.values) word = __shfl_sync(kWholeWarp, word, lane);
+  return bit_cast<T>(words);
+}
+
+// values[i] for an `i` that is not a constant, which as a subscript would move the array out of registers.
+template <class T, int kCount>
+__device__ __forceinline__ T pick(const T (&values)[kCount], int i) {
+  T picked = values[0];
+#pragma unroll
+  for (int other = 1; other < kCount; ++other) {
+    if (other == i) picked = values[other];
+  }
+  return picked;
+}
+
+__device__ __forceinline__ int own_lane() { return threadIdx.x % kLanes; }
+__device__ __forceinline__ int64_t own_thread() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+template <class T>
+inline constexpr bool kIsFloat16 = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
+template <class T>
+inline constexpr bool kHoldsFloats = !std::is_integral_v<T> && !std::is_same_v<T, Bool>;
 
 template <class T>
 struct AtomicType : Type<T> {};

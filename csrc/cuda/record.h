@@ -2,13 +2,15 @@
 //
 // A clean launch touches neither of the two places below, and needs no memset or copy.
 //
-// 1. A hot loop keeps a flag. After the loop the warp votes. Only a flagged warp walks its units
-//    again to tally exactly, and reduces the tallies by shuffles.
-// 2. One lane claims a Record in device memory for its launch by compare-and-swap, and merges the
-//    warp's tally. Every field merges by atomicAdd or atomicMax from zero, so there is no lock and
+// 1. A hot loop keeps a flag. After the loop the block votes. Only a flagged block walks its units
+//    again to tally exactly, and reduces the tallies by shuffles and shared memory.
+// 2. One thread claims a Record in device memory for its launch by compare-and-swap, and merges the
+//    block's tally. Every field merges by atomicAdd or atomicMax from zero, so there is no lock and
 //    order does not matter. To keep an offender with its position, each 24-bit slice of it sits
 //    under the inverted position in a word of its own: the first position wins every word.
-// 3. The lane rings a bell, a word of mapped host memory that the host polls with a plain load.
+//    Fields only grow, so a block that reads a larger value there skips its atomic.
+// 3. The thread that claimed the record rings a bell, a word of mapped host memory that the host
+//    polls with a plain load.
 // 4. The bell may ring before the record is whole. So the host waits for the launch, and only then
 //    copies the record and clears both. That wait orders everything; the device needs no fence.
 //

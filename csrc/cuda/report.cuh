@@ -2,31 +2,39 @@
 #pragma once
 
 #include "core/job.h"
-#include "cuda/launch.cuh"
+#include "cuda/primitives.cuh"
 
 namespace safeops::cuda {
 
-inline constexpr unsigned kWholeWarp = 0xffffffffu;
-
-// The same for every thread: the scan has ended, and this launch adds only overflows.
+// Every thread of the block must call this. The scan has ended, and this launch should add only
+// overflows; the vote keeps the block together even if its inputs change under it.
 __device__ __forceinline__ bool scan_faulted(const Sink& sink) {
-  return sink.follows_scan && (sink.record->tallies[kBadIndex].count | sink.record->tallies[kBadValue].count) != 0;
+  if (!sink.follows_scan) return false;
+  return __syncthreads_or((sink.record->tallies[kBadIndex].count | sink.record->tallies[kBadValue].count) != 0);
+}
+
+__device__ __forceinline__ void raise_to(Word* field, Word value) {
+  if (peek(field) < value) atomicMax(field, value);
 }
 
 __device__ __forceinline__ void commit(const Sink& sink, Offence offence, const Tally& tally) {
   Record& record = *sink.record;
   const Word stamp = sink.ticket + (sink.is_captured ? record.replays << kPositionBits : 0);
-  const Word owner = atomicCAS(&record.owner, Word{0}, stamp);
+  Word owner = peek(&record.owner);
+  if (owner == 0) owner = atomicCAS(&record.owner, Word{0}, stamp);
   if (owner == 0) {
     record.ticket = sink.ticket;
     record.context = sink.context;
+    *sink.bell = 1;
   }
   if (owner == 0 || owner == stamp) {
     PackedTally& packed = record.tallies[offence];
     const Word rank = ~static_cast<Word>(tally.first.position) << kSliceBits;
+    // Whoever put an earlier position in the first word goes on to write all of them.
+    const int words = peek(&packed.slices[0][0]) > (rank | kSliceMask) ? 0 : kOffenderWords;
     // Rolled up, because every kernel is given the registers of its hungriest path.
 #pragma unroll 1
-    for (int word = 0; word < kOffenderWords; ++word) {
+    for (int word = 0; word < words; ++word) {
       const Word bits = word == 0 ? tally.first.index : word == 1 ? tally.first.value.low : tally.first.value.high;
 #pragma unroll 1
       for (int slice = 0; slice < kSlicesPerWord; ++slice) {
@@ -34,35 +42,52 @@ __device__ __forceinline__ void commit(const Sink& sink, Offence offence, const 
       }
     }
     atomicAdd(&packed.count, static_cast<Word>(tally.count));
-    atomicMax(&packed.inverted_lowest, ~unsigned_order(tally.lowest));
-    atomicMax(&packed.highest, unsigned_order(tally.highest));
+    raise_to(&packed.inverted_lowest, ~unsigned_order(tally.lowest));
+    raise_to(&packed.highest, unsigned_order(tally.highest));
   } else if (atomicExch(&record.last_repeat[sink.stream_lane], stamp) != stamp) {
-    // A stream runs one launch at a time, so one warp of each launch gets here.
+    // A stream runs one launch at a time, so one thread of each launch gets here.
     atomicAdd(&record.repeats, Word{1});
+    *sink.bell = 1;
   }
-  *sink.bell = 1;
 }
 
-// Every lane of the warp must call this. `recount(tally)` tallies the calling thread's own units.
+// A Tally without its offender, which stays with the thread that found it.
+struct Summary {
+  int64_t count, first, lowest, highest;
+
+  __device__ __forceinline__ void merge(const Summary& other) {
+    count += other.count;
+    first = other.first < first ? other.first : first;
+    lowest = other.lowest < lowest ? other.lowest : lowest;
+    highest = other.highest > highest ? other.highest : highest;
+  }
+};
+
+// Every thread of the block must call this, and there must be a barrier between two calls.
+static __device__ __forceinline__ Summary across_block(Summary summary) {
+  __shared__ Summary of_warps[kThreads / kLanes];
+  const int farthest = __any_sync(kWholeWarp, summary.count > 0) ? kLanes / 2 : 0;
+#pragma unroll 1
+  for (int distance = farthest; distance > 0; distance /= 2) summary.merge(from_lane(summary, own_lane() ^ distance));
+  if (own_lane() == 0) of_warps[threadIdx.x / kLanes] = summary;
+  __syncthreads();  // every warp's summary is written before any is read
+  summary = of_warps[0];
+#pragma unroll 1
+  for (int warp = 1; warp < kThreads / kLanes; ++warp) summary.merge(of_warps[warp]);
+  return summary;
+}
+
+// Every thread of the block must call this. If any is suspect, each calls `recount(tally)` on its own units.
 template <class Recount>
 __device__ __forceinline__ void report(const Sink& sink, Offence offence, bool is_suspect, const Recount& recount) {
-  if (!__any_sync(kWholeWarp, is_suspect)) return;
+  if (!__syncthreads_or(is_suspect)) return;
   Tally tally;
-  if (is_suspect) recount(tally);
-  int64_t first = tally.first.position;
-#pragma unroll 1
-  for (int distance = 16; distance > 0; distance /= 2) {
-    const auto other = [&](int64_t own) -> int64_t {
-      return __shfl_xor_sync(kWholeWarp, static_cast<long long>(own), distance);
-    };
-    const int64_t position = other(first), lowest = other(tally.lowest), highest = other(tally.highest);
-    tally.count += other(tally.count);
-    first = position < first ? position : first;
-    tally.lowest = lowest < tally.lowest ? lowest : tally.lowest;
-    tally.highest = highest > tally.highest ? highest : tally.highest;
+  recount(tally);
+  const Summary all = across_block({tally.count, tally.first.position, tally.lowest, tally.highest});
+  // No two threads own the same position, so this is one thread.
+  if (all.count > 0 && tally.first.position == all.first) {
+    commit(sink, offence, {all.count, tally.first, all.lowest, all.highest});
   }
-  // No two lanes own the same position, so this is one lane.
-  if (tally.count > 0 && tally.first.position == first) commit(sink, offence, tally);
 }
 
 // An overflow cannot be found again by a second walk, so its thread reports it at once.

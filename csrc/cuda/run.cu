@@ -5,25 +5,41 @@
 namespace safeops::cuda {
 namespace {
 
+bool needs_claims(const Job& job) {
+  return job.problem.units > 0 && job.action == Action::kAssign && job.is_ordered && claims_bytes(job.problem) > 0;
+}
+
 bool needs_sort(const Job& job) {
   if (job.problem.units == 0) return false;
+  // The order of integers never shows. That of floats does, if only in which zero is the larger.
+  const bool order_matters = job.is_ordered && float_format(job.dtype).bits > 0;
   switch (job.action) {
-    case Action::kAssign: return job.is_ordered;
-    case Action::kSum: return !has_atomic_add(job.dtype) || (job.is_ordered && float_format(job.dtype).bits > 0);
+    case Action::kAssign: return job.is_ordered && !needs_claims(job);
+    case Action::kSum: return order_matters || !has_atomic_add(job.dtype);
+    case Action::kMax:
+    case Action::kMin:
+      return order_matters || !has_atomic_extreme(job) ||
+             row_width(job.problem) * job.problem.element_size >= tuning().sorted_extreme_bytes;
     default: return reduces(job.action);
   }
 }
 
 void enqueue(const Job& job, Launch launch, char* workspace) {
   if (job.scans_first) {
-    move(job.problem, Action::kScan, launch);
+    scan(job.problem, launch);
     launch.sink.follows_scan = true;
   }
-  if (job.action == Action::kBag) return reduce_bags(job, launch);
-  if (job.action == Action::kSanitize) return sanitize(job, launch);
   if (needs_sort(job)) return scatter_sorted(job, launch, workspace);
-  if (job.action == Action::kSum) return add_atomically(job, launch);
-  move(job.problem, job.action, launch);
+  switch (job.action) {
+    case Action::kScan: return scan(job.problem, launch);
+    case Action::kGather: return gather(job.problem, launch);
+    case Action::kSanitize: return sanitize(job, launch);
+    case Action::kBag: return reduce_bags(job, launch);
+    case Action::kAssign:
+      return assign(job.problem, needs_claims(job) ? claim_rows(job.problem, launch, workspace) : Claims{}, launch);
+    case Action::kSum: return add_atomically(job, launch);
+    default: return keep_extremes_atomically(job, launch);  // a product is always sorted
+  }
 }
 
 // A misaligned access would end the context. Torch never allocates such a tensor, but can wrap one.
@@ -48,7 +64,9 @@ bool is_capturing(const Queue& queue) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-size_t workspace_bytes(const Job& job) { return needs_sort(job) ? sorted_workspace_bytes(job) : 0; }
+size_t workspace_bytes(const Job& job) {
+  return needs_sort(job) ? sorted_workspace_bytes(job) : needs_claims(job) ? claims_bytes(job.problem) : 0;
+}
 
 std::optional<Fault> run(const Job& job, const Queue& queue, const Route& route, char* workspace) {
   if (job.is_empty()) return std::nullopt;

@@ -2,12 +2,13 @@
 //
 // Note [Reducing in levels]
 //
-// A thread owns kCount columns of kChunk consecutive terms, so a row with half of all the terms
-// costs no more than any other. A run of equal keys inside the chunk is finished on the spot. The
-// chunk's first and last runs may go on in its neighbours, so their totals become the two terms
-// that it hands to the next level, still sorted and still in the wide type. Each level is
-// kChunk / 2 times shorter; the last is one chunk, and finishes everything. The order of operations
-// depends on the indices alone, so results repeat bit for bit.
+// A thread owns kCount columns of one chunk of consecutive terms, so a row with half of all the
+// terms costs no more than any other. A run of equal keys that lies inside the chunk is finished on
+// the spot. The totals of the runs that go on to the left and to the right become the two terms
+// that it hands to the next level, still in the wide type; where there is no such run, the term has
+// no key and is neither written nor read. Each level is half a chunk times shorter; the last is one
+// chunk, and finishes everything. The order of operations depends on the indices and shapes alone,
+// so results repeat bit for bit.
 #pragma once
 
 #include "cuda/walk.cuh"
@@ -16,7 +17,9 @@ namespace safeops::cuda {
 
 struct Level {
   int64_t terms;
-  const uint64_t* keys;  // ascending
+  int64_t chunks;
+  int64_t chunk_length;  // a multiple of kInFlight
+  const uint64_t* keys;  // equal ones are neighbours
   const int64_t* rows;   // first level: which row of `dense` each term is
   const char* totals;    // later levels: one contiguous row for each term
   uint64_t* next_keys;   // null on the last level
@@ -30,17 +33,16 @@ struct Segments {
 };
 
 // Checks each index, before it is narrowed to a key. `rows` has no finiteness test.
-static __global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ Problem rows,
-                                                               const Divider to_key, const uint64_t no_key,
-                                                               uint64_t* keys, int64_t* numbers,
+static __global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ Walk rows, const Divider to_key,
+                                                               const uint64_t no_key, uint64_t* keys, int64_t* numbers,
                                                                const __grid_constant__ Sink sink) {
   const bool writes_nothing = scan_faulted(sink);
-  walk(rows, sink, [&](const Batch& batch) {
+  visit(rows, sink, [&](const Batch& batch) {
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
       if (!batch.exists[slot]) continue;
-      keys[batch.unit(slot)] = batch.is_selected[slot] && !writes_nothing ? to_key.divide(batch.table[slot]) : no_key;
-      numbers[batch.unit(slot)] = batch.unit(slot);
+      keys[batch.units[slot]] = batch.is_selected[slot] && !writes_nothing ? to_key.divide(batch.table[slot]) : no_key;
+      numbers[batch.units[slot]] = batch.units[slot];
     }
     return uint64_t{0};
   });
@@ -88,48 +90,75 @@ struct ChunkReducer {
 
   // Returns the finiteness marks of the terms.
   __device__ __forceinline__ uint64_t run() const {
-    const int64_t begin = chunk * kChunk, end = begin + kChunk < level.terms ? begin + kChunk : level.terms;
-    uint64_t seen = 0, key = level.keys[begin];
-    bool is_first_run = true;
+    const int64_t begin = chunk * level.chunk_length;
+    const int64_t end = begin + level.chunk_length < level.terms ? begin + level.chunk_length : level.terms;
+    const uint64_t no_key = segments.no_key, left_key = begin > 0 ? level.keys[begin - 1] : no_key;
+    uint64_t seen = 0;
     Total total = identity();
 #pragma unroll 1
     for (int64_t first = begin; first < end; first += kInFlight) {
-      uint64_t keys[kInFlight];
+      uint64_t keys[kInFlight + 1];
       int64_t offsets[kInFlight];
-      Term terms[kInFlight];
+#pragma unroll
+      for (int slot = 0; slot <= kInFlight; ++slot) keys[slot] = key_of(first + slot);
 #pragma unroll
       for (int slot = 0; slot < kInFlight; ++slot) {
         const int64_t term = first + slot < end ? first + slot : first;
-        keys[slot] = level.keys[term];
         offsets[slot] = kIsFirstLevel ? level.rows[term] : term;
       }
 #pragma unroll
       for (int64_t& offset : offsets) offset = offset_of(offset);
+      // Destinations load along with the terms. With few duplicates, there are as many of them.
+      Term terms[kInFlight];
+      Stored befores[kInFlight];
 #pragma unroll
       for (int slot = 0; slot < kInFlight; ++slot) {
         const char* address = (kIsFirstLevel ? rows.dense : level.totals) + offsets[slot];
-        terms[slot] = keys[slot] != segments.no_key ? load_whole<Term>(address) : Term{};
+        terms[slot] = keys[slot] != no_key ? load_whole<Term>(address) : Term{};
+        const bool finishes = keys[slot] != no_key && keys[slot] != keys[slot + 1] && keys[slot] != left_key;
+        befores[slot] = finishes ? load_whole<Stored>(rows.table + table_offset(keys[slot])) : Stored{};
       }
+      unsigned suspects = 0;  // a bit for each slot whose result is not finite
 #pragma unroll
       for (int slot = 0; slot < kInFlight; ++slot) {
-        if (first + slot >= end) break;
-        if (keys[slot] != key) {
-          is_first_run&& level.next_keys ? hand_on(0, key, total) : finish(key, total);
-          is_first_run = false;
-          key = keys[slot];
-          total = identity();
-        }
+        if (keys[slot] == no_key) continue;
         if constexpr (kIsFirstLevel) seen |= rows.finite.marks(terms[slot]);
         absorb(total, terms[slot]);
+        if (keys[slot] == keys[slot + 1]) continue;
+        if (keys[slot] == left_key) {
+          hand_on(0, total);
+        } else if (rows.finite.rejects(finish(keys[slot], befores[slot], total))) {
+          suspects |= 1 << slot;
+        }
+        total = identity();
+      }
+      // Apart and rolled up, or the rare path would set the kernel's registers and size.
+#pragma unroll 1
+      for (int slot = 0; kHoldsFloats<T> && suspects >> slot != 0; ++slot) {
+        if ((suspects >> slot & 1) == 0) continue;
+        const int64_t offset = table_offset(level.keys[first + slot]);
+        report_overflows(rows, reduction.order, sink, offset, bits_of(pick(befores, slot)),
+                         bits_of(load_whole<Stored>(rows.table + offset)), kCount);
       }
     }
     if (level.next_keys) {
-      if (is_first_run) hand_on(0, key, identity());
-      hand_on(1, key, total);
-    } else {
-      finish(key, total);
+      const uint64_t right_key = key_of(end) == level.keys[end - 1] ? key_of(end) : no_key;
+      if (right_key != no_key) hand_on(1, total);
+      if (right_key != no_key && right_key == left_key) hand_on(0, identity());
+      if (pack == 0) {
+        level.next_keys[2 * chunk] = level.keys[begin] == left_key ? left_key : no_key;
+        level.next_keys[2 * chunk + 1] = right_key;
+      }
     }
     return seen;
+  }
+
+  __device__ __forceinline__ uint64_t key_of(int64_t term) const {
+    return term < level.terms ? level.keys[term] : segments.no_key;
+  }
+
+  __device__ __forceinline__ int64_t table_offset(uint64_t key) const {
+    return key * segments.bytes_per_key + pack * kCount * rows.unit.stride.table;
   }
 
   __device__ __forceinline__ int64_t offset_of(int64_t row) const {
@@ -160,23 +189,18 @@ struct ChunkReducer {
     }
   }
 
-  __device__ __forceinline__ void hand_on(int side, uint64_t key, const Total& total) const {
-    if (pack == 0) level.next_keys[2 * chunk + side] = key;
+  __device__ __forceinline__ void hand_on(int side, const Total& total) const {
     store_whole(level.next_totals + total_offset(2 * chunk + side), total);
   }
 
   // Each key is finished once, by one thread for each pack, so this needs no atomic.
-  __device__ __forceinline__ void finish(uint64_t key, const Total& total) const {
-    if (key == segments.no_key) return;
-    const int64_t offset = key * segments.bytes_per_key + pack * kCount * rows.unit.stride.table;
-    const Stored before = load_whole<Stored>(rows.table + offset);
+  __device__ __forceinline__ Stored finish(uint64_t key, const Stored& before, const Total& total) const {
     Stored after;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       after.values[i] = narrow<T>(reduction.combine(widen(before.values[i]), total.values[i]));
-    store_whole(rows.table + offset, after);
-    if (rows.finite.rejects(after))
-      report_overflows(rows, reduction.order, sink, offset, bits_of(before), bits_of(after), kCount);
+    store_whole(rows.table + table_offset(key), after);
+    return after;
   }
 };
 
@@ -186,16 +210,16 @@ __global__ __launch_bounds__(kThreads, 2) void reduce_level_kernel(const __grid_
                                                                    const __grid_constant__ Segments segments,
                                                                    const __grid_constant__ Level level,
                                                                    const __grid_constant__ Sink sink) {
-  const int64_t chunks = (level.terms + kChunk - 1) / kChunk;
-  uint64_t seen = 0;
-  for_each_own_pack(segments.packs, chunks, [&](int64_t chunk, int64_t pack) {
+  [[maybe_unused]] uint64_t seen = 0;
+  for_each_own_pack(segments.packs, level.chunks, [&](int64_t chunk, int64_t pack) {
     seen |= ChunkReducer<T, kCount, kIsFirstLevel>{rows, reduction, segments, level, sink, chunk, pack}.run();
   });
-  if constexpr (kIsFirstLevel) {
+  if constexpr (kIsFirstLevel && kHoldsFloats<T>) {
     report(sink, kBadValue, rows.finite.fails(seen), [&](Tally& tally) {
-      for_each_own_pack(segments.packs, chunks, [&](int64_t chunk, int64_t pack) {
+      for_each_own_pack(segments.packs, level.chunks, [&](int64_t chunk, int64_t pack) {
+        const int64_t length = level.chunk_length;
 #pragma unroll 1
-        for (int64_t term = chunk * kChunk; term < (chunk + 1) * kChunk && term < level.terms; ++term) {
+        for (int64_t term = chunk * length; term < (chunk + 1) * length && term < level.terms; ++term) {
           tally_values(rows, level.rows[term], pack * kCount, (pack + 1) * kCount, tally);
         }
       });

@@ -8,7 +8,26 @@
 namespace safeops::cuda {
 namespace {
 
-int64_t terms_after(int64_t terms) { return terms > kChunk ? 2 * ceil_div(terms, kChunk) : 0; }
+// A level with no buffers yet.
+Level level_of(int64_t terms, int64_t chunk_length) {
+  Level level{};
+  level.terms = terms;
+  level.chunk_length = ceil_div(chunk_length, kInFlight) * kInFlight;
+  level.chunks = ceil_div(terms, level.chunk_length);
+  return level;
+}
+
+// The number of threads sets the length of a chunk, so small inputs still fill the card, and the
+// totals of large ones take a bounded workspace. Neither the card nor the alignment has a say,
+// since the length decides how sums round.
+Level first_level(const Problem& rows) {
+  const int64_t packs = rows.units * ceil_div(rows.unit_bytes(), 16);
+  return level_of(rows.units, std::max(tuning().shortest_chunk, ceil_div(packs, tuning().sorted_threads)));
+}
+
+Level level_after(const Level& level) {
+  return level_of(level.chunks > 1 ? 2 * level.chunks : 0, tuning().later_chunk);
+}
 
 // The plan of one call, and where its buffers lie in the workspace.
 struct SortedPlan {
@@ -28,11 +47,11 @@ struct SortedPlan {
     if (job.action == Action::kAssign) return;
     size_t wide_size = 0;
     with_number(job.dtype, [&](auto number) { wide_size = sizeof(Wide<typename decltype(number)::type>); });
-    int64_t terms = rows.units;
+    Level level = first_level(rows);
     for (int turn = 0; turn < 2; ++turn) {
-      terms = terms_after(terms);
-      level_keys[turn] = reserve(terms * 8);
-      level_totals[turn] = reserve(terms * rows.unit.elements * wide_size);
+      level = level_after(level);
+      level_keys[turn] = reserve(level.terms * 8);
+      level_totals[turn] = reserve(level.terms * rows.unit.elements * wide_size);
     }
   }
 
@@ -55,26 +74,29 @@ Level sort_rows(const SortedPlan& plan, const Launch& launch, char* workspace) {
   Problem indices = plan.rows;
   indices.finite = {};
   indices.reports_indices &= !launch.sink.follows_scan;
-  start(keys_kernel, launch, indices.units, kInFlight, indices, Divider::by(plan.space.bytes_per_key),
-        static_cast<uint64_t>(plan.space.count), pairs(0).keys, pairs(0).values, launch.sink);
+  start_walk(keys_kernel, launch, indices, Divider::by(plan.space.bytes_per_key),
+             static_cast<uint64_t>(plan.space.count), pairs(0).keys, pairs(0).values);
   const Pairs sorted = sort_pairs(pairs(0), pairs(1), indices.units, plan.key_bits, workspace + plan.scratch,
                                   plan.scratch_bytes, launch.stream);
-  return {indices.units, sorted.keys, sorted.values, nullptr, nullptr, nullptr};
+  Level level = first_level(plan.rows);
+  level.keys = sorted.keys;
+  level.rows = sorted.values;
+  return level;
 }
 
 template <class T, int kCount>
 void reduce_levels(const Job& job, const SortedPlan& plan, Level level, const Launch& launch, char* workspace) {
   const Segments segments = plan.segments(kCount);
   for (int depth = 0; level.terms > 0; ++depth) {
-    const int64_t next_terms = terms_after(level.terms);
-    if (next_terms > 0) {
-      level.next_keys = buffer<uint64_t>(workspace, plan.level_keys[depth % 2]);
-      level.next_totals = workspace + plan.level_totals[depth % 2];
+    Level next = level_after(level);
+    if (next.terms > 0) {
+      next.keys = level.next_keys = buffer<uint64_t>(workspace, plan.level_keys[depth % 2]);
+      next.totals = level.next_totals = workspace + plan.level_totals[depth % 2];
     }
     const auto kernel = depth == 0 ? reduce_level_kernel<T, kCount, true> : reduce_level_kernel<T, kCount, false>;
-    start(kernel, launch, ceil_div(level.terms, kChunk) * segments.packs.per_row, 1, plan.rows, job.reduction, segments,
-          level, launch.sink);
-    level = {next_terms, level.next_keys, nullptr, level.next_totals, nullptr, nullptr};
+    start(kernel, launch, level.chunks * segments.packs.per_row, 1, plan.rows, job.reduction, segments, level,
+          launch.sink);
+    level = next;
   }
 }
 

@@ -2,7 +2,7 @@
 //
 // Neighbouring lanes take neighbouring units, so a row of w units gets exactly w lanes: narrow rows
 // share a warp, wide ones span several, and no lane idles at any width. A thread handles kInFlight
-// units a block apart, and issues each stage's loads together.
+// units a grid apart, and issues each stage's loads together.
 #pragma once
 
 #include "cuda/primitives.cuh"
@@ -10,75 +10,144 @@
 
 namespace safeops::cuda {
 
-struct Batch {
-  int64_t first_unit;
-  int64_t table[kInFlight];  // offsets; meaningful only where selected
-  int64_t dense[kInFlight];
-  int64_t indices[kInFlight];  // resolved
-  bool exists[kInFlight];
-  bool is_selected[kInFlight];
+// A problem, and how a grid shares it out.
+struct Walk : Problem {
+  int64_t blocks;
+  int64_t threads;  // that take part; also the step from one of a thread's units to its next
+  bool is_narrow;   // unit numbers and strides fit 32 bits. Offsets need not
 
-  __device__ __forceinline__ int64_t unit(int slot) const { return first_unit + slot * kThreads; }
+  static Walk over(const Problem& problem, int64_t blocks) {
+    uint64_t strides = 0;
+    for (int axis = 0; axis < problem.rank; ++axis) {
+      strides |= problem.axes[axis].stride.index | problem.axes[axis].stride.table | problem.axes[axis].stride.dense;
+    }
+    return {problem, blocks, blocks * kThreads, problem.units <= tuning().narrow_walk_units && strides <= UINT32_MAX};
+  }
 };
 
-template <class Body>
-__device__ __forceinline__ void for_each_batch_start(const Problem& problem, const Body& body) {
-  constexpr int64_t kTile = kThreads * kInFlight;
-  for (int64_t unit = blockIdx.x * kTile + threadIdx.x; unit < problem.units; unit += gridDim.x * kTile) body(unit);
+template <class... Parameters, class... Arguments>
+void start_walk(void (*kernel)(Walk, Parameters...), const Launch& launch, const Problem& problem,
+                const Arguments&... arguments) {
+  const Walk walk = Walk::over(problem, blocks_for(launch, problem.units, kInFlight));
+  start_blocks(kernel, launch, walk.blocks, walk, arguments..., launch.sink);
 }
 
-template <class Body>
-__device__ __forceinline__ void for_each_own_unit(const Problem& problem, const Body& body) {
-  for_each_batch_start(problem, [&](int64_t first) {
+struct Batch {
+  int64_t units[kInFlight];  // one that does not exist repeats one that does, to save a branch
+  bool exists[kInFlight];
+  // The rest is set by `select`.
+  int64_t table[kInFlight];  // offsets; that of index 0 where nothing is selected
+  int64_t dense[kInFlight];
+  int64_t raw_indices[kInFlight];
+  int64_t indices[kInFlight];  // resolved
+  bool is_selected[kInFlight];
+};
+
+__device__ __forceinline__ uint64_t divide(const Divider& divider, uint64_t n) { return divider.divide(n); }
+
+// For n < 2^31. A Divider's multiplier is a fraction of 2^64, plus one; this takes the same fraction of 2^32.
+__device__ __forceinline__ uint32_t divide(const Divider& divider, uint32_t n) {
+  return (__umulhi(n, static_cast<uint32_t>((divider.multiplier - 1) >> 32) + 1) + n) >> divider.shift;
+}
+
+// Problem::locate for a whole batch. With a 32-bit Count it takes a fraction of the instructions.
+template <class Count>
+__device__ __forceinline__ void locate(const Walk& walk, const Batch& batch, Offsets (&offsets)[kInFlight]) {
+  const auto advance = [](Offsets& offset, const Offsets& stride, uint64_t steps) {
+    offset.index += steps * static_cast<Count>(stride.index);
+    offset.table += steps * static_cast<Count>(stride.table);
+    offset.dense += steps * static_cast<Count>(stride.dense);
+  };
+  Count rests[kInFlight];
+#pragma unroll
+  for (int slot = 0; slot < kInFlight; ++slot) rests[slot] = static_cast<Count>(batch.units[slot]);
 #pragma unroll 1
-    for (int64_t unit = first; unit < first + kThreads * kInFlight && unit < problem.units; unit += kThreads)
-      body(unit);
-  });
+  for (int number = 0; number < walk.rank; ++number) {
+    const Axis& axis = walk.axes[number];
+#pragma unroll
+    for (int slot = 0; slot < kInFlight; ++slot) {
+      const Count outer = divide(axis.divider, rests[slot]);
+      advance(offsets[slot], axis.stride, rests[slot] - outer * static_cast<Count>(axis.size));
+      rests[slot] = outer;
+    }
+  }
+}
+
+// Finds the offsets of a batch's units, and reads their indices. Returns whether one of those offends.
+__device__ __forceinline__ bool select(const Walk& walk, Batch& batch) {
+  Offsets offsets[kInFlight] = {};
+  walk.is_narrow ? locate<uint32_t>(walk, batch, offsets) : locate<uint64_t>(walk, batch, offsets);
+  auto& raws = batch.raw_indices;
+  if (walk.index.data == nullptr) {
+#pragma unroll
+    for (int64_t& raw : raws) raw = 0;
+  } else if (walk.index.is_64_bit) {
+#pragma unroll
+    for (int slot = 0; slot < kInFlight; ++slot) raws[slot] = load<int64_t>(walk.index.data + offsets[slot].index);
+  } else {
+#pragma unroll
+    for (int slot = 0; slot < kInFlight; ++slot) raws[slot] = load<int32_t>(walk.index.data + offsets[slot].index);
+  }
+  bool offends = false;
+#pragma unroll
+  for (int slot = 0; slot < kInFlight; ++slot) {
+    const int64_t index = batch.indices[slot] = walk.rule.resolve(raws[slot]);
+    offends |= walk.rule.offends(index);
+    batch.is_selected[slot] = batch.exists[slot] && walk.rule.selects(index);
+    batch.table[slot] = offsets[slot].table + (batch.is_selected[slot] ? index * walk.indexed_stride : 0);
+    batch.dense[slot] = offsets[slot].dense;
+  }
+  return offends;
+}
+
+// Counts the index in one slot, if it offends, for `units` units from `unit` on.
+__device__ __forceinline__ void tally_slot(const Walk& walk, const Batch& batch, int slot, int64_t unit, int units,
+                                           Tally& tally) {
+  if (!batch.exists[slot] || !walk.rule.offends(batch.indices[slot])) return;
+  const int64_t position = walk.position(unit, {0, batch.table[slot], 0}, 0);
+  tally.add({position, batch.raw_indices[slot], {0, 0}}, units * walk.unit.elements);
+}
+
+__device__ __forceinline__ int64_t first_own_unit(const Walk& walk) {
+  return own_thread() < walk.threads ? own_thread() : walk.units;
+}
+
+// Calls `body(batch)` for each of the thread's batches. Returns whether an index in them offends.
+template <class Body>
+__device__ __forceinline__ bool for_each_own_batch(const Walk& walk, const Body& body) {
+  bool offends = false;
+#pragma unroll 1
+  for (int64_t first = first_own_unit(walk); first < walk.units; first += kInFlight * walk.threads) {
+    Batch batch;
+#pragma unroll
+    for (int slot = 0; slot < kInFlight; ++slot) {
+      batch.exists[slot] = first + slot * walk.threads < walk.units;
+      batch.units[slot] = batch.exists[slot] ? first + slot * walk.threads : first;
+    }
+    offends |= select(walk, batch);
+    body(batch);
+  }
+  return offends;
 }
 
 // Calls `body(batch)` for each of the thread's batches, and then reports what was wrong in them.
 // The body returns the finiteness marks of the values that it read.
 template <class Body>
-__device__ __forceinline__ void walk(const Problem& problem, const Sink& sink, const Body& body) {
-  bool bad_index = false;
+__device__ __forceinline__ void visit(const Walk& walk, const Sink& sink, const Body& body) {
   uint64_t seen = 0;
-  for_each_batch_start(problem, [&](int64_t first) {
-    Batch batch;
-    batch.first_unit = first;
-    auto& indices = batch.indices;
-#pragma unroll
-    for (int slot = 0; slot < kInFlight; ++slot) {
-      batch.exists[slot] = batch.unit(slot) < problem.units;
-      // Past the end, read the first index again rather than branch.
-      const Offsets offsets = problem.locate(batch.exists[slot] ? batch.unit(slot) : first);
-      indices[slot] = offsets.index;
-      batch.table[slot] = offsets.table;
-      batch.dense[slot] = offsets.dense;
-    }
-    if (problem.index.data == nullptr) {
-#pragma unroll
-      for (int64_t& index : indices) index = 0;
-    } else if (problem.index.is_64_bit) {
-#pragma unroll
-      for (int64_t& index : indices) index = load<int64_t>(problem.index.data + index);
-    } else {
-#pragma unroll
-      for (int64_t& index : indices) index = load<int32_t>(problem.index.data + index);
-    }
-#pragma unroll
-    for (int slot = 0; slot < kInFlight; ++slot) {
-      indices[slot] = problem.rule.resolve(indices[slot]);
-      bad_index |= problem.rule.offends(indices[slot]);
-      batch.is_selected[slot] = batch.exists[slot] && problem.rule.selects(indices[slot]);
-      if (batch.is_selected[slot]) batch.table[slot] += indices[slot] * problem.indexed_stride;
-    }
-    seen |= body(batch);
-  });
+  const bool bad_index = for_each_own_batch(walk, [&](const Batch& batch) { seen |= body(batch); });
 
-  report(sink, kBadIndex, bad_index && problem.reports_indices,
-         [&](Tally& tally) { for_each_own_unit(problem, [&](int64_t unit) { tally_index(problem, unit, tally); }); });
-  report(sink, kBadValue, problem.finite.fails(seen), [&](Tally& tally) {
-    for_each_own_unit(problem, [&](int64_t unit) { tally_values(problem, unit, 0, problem.unit.elements, tally); });
+  // By batches again, so that a launch of nothing but bad indices is not much slower than a clean one.
+  report(sink, kBadIndex, bad_index && walk.reports_indices, [&](Tally& tally) {
+    for_each_own_batch(walk, [&](const Batch& batch) {
+#pragma unroll
+      for (int slot = 0; slot < kInFlight; ++slot) tally_slot(walk, batch, slot, batch.units[slot], 1, tally);
+    });
+  });
+  report(sink, kBadValue, walk.finite.fails(seen), [&](Tally& tally) {
+#pragma unroll 1
+    for (int64_t unit = first_own_unit(walk); unit < walk.units; unit += walk.threads)
+      tally_values(walk, unit, 0, walk.unit.elements, tally);
   });
 }
 
@@ -111,7 +180,7 @@ struct Packs {
 template <class Body>
 __device__ __forceinline__ void for_each_own_pack(const Packs& packs, int64_t count, const Body& body) {
   const int64_t step = int64_t{gridDim.x} * kThreads;
-  for (int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x; item < count * packs.per_row; item += step) {
+  for (int64_t item = own_thread(); item < count * packs.per_row; item += step) {
     const int64_t outer = packs.by_per_row.divide(item);
     body(outer, item - outer * packs.per_row);
   }

@@ -37,14 +37,14 @@ def build():
         built = []
         for path in paths:
             as_cuda = ["-x", "c++", "-include", HERE / "intrinsics.h"] if path.suffix == ".cu" else []
-            # These two hold the host's own atomics and locks, and no kernel with a plain access.
-            has_kernels = as_cuda and path.name not in ("channel.cu", "run.cu")
+            # These hold the host's own atomics and locks, and no kernel with a plain access.
+            has_kernels = as_cuda and path.name not in ("channel.cu", "run.cu", "tuning.cu")
             command = [*common, *flags, *as_cuda, *(kernel_flags if has_kernels else []), *more]
             built.append(plan.compile(command, path, f"{variant}/{path.name}.o"))
         return built
 
     shared = [path for path in sources("core/*.cpp", "cuda/*.cu") if path.name != "sort.cu"]
-    shared += [HERE / name for name in ("runtime.cpp", "scheduler.cpp", "races.cpp", "sort.cpp")]
+    shared += [HERE / name for name in ("runtime.cpp", "scheduler.cpp", "races.cpp", "sort.cpp", "profile.cpp")]
     for variant, libraries in (("memory", _SANITIZERS), ("races", [])):
         base = objects(variant, shared)
         for main in (HERE / "kernel_test.cpp", HERE / "planted_bugs.cu"):

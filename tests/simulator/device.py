@@ -4,6 +4,9 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import re
+import subprocess
+import types
 from unittest import mock
 
 import torch
@@ -27,6 +30,9 @@ class Simulator:
         spec.loader.exec_module(self.module)
         self._c = ctypes.CDLL(str(MODULE))
         self._c.sim_count.restype = ctypes.c_int64
+        self._c.sim_profiled_atomics.restype = ctypes.c_int64
+        self._c.sim_profiled_atomics_on_the_busiest_address.restype = ctypes.c_int64
+        self._c.sim_tune.restype = ctypes.c_char_p
         self.progress = self._c.sim_progress
         self.use_stream = self._c.sim_use_stream
         self.fail_launch_after = self._c.sim_fail_launch_after
@@ -43,6 +49,31 @@ class Simulator:
     def counts(self, *functions):
         return {function: self._c.sim_count(function.encode()) for function in functions}
 
+    @contextlib.contextmanager
+    def profiled(self):
+        """Once the block ends, what it yields names each launch's kernel and grid, and counts the atomics."""
+        profile = types.SimpleNamespace(kernels=[], blocks=[])
+        offset, blocks = ctypes.c_int64(), ctypes.c_int64()
+        self._c.sim_profile(True)
+        try:
+            yield profile
+            while self._c.sim_profiled_launch(len(profile.kernels), ctypes.byref(offset), ctypes.byref(blocks)):
+                profile.kernels.append(_kernel_names()[offset.value])
+                profile.blocks.append(blocks.value)
+            profile.atomics = self._c.sim_profiled_atomics()
+            profile.atomics_on_the_busiest_address = self._c.sim_profiled_atomics_on_the_busiest_address()
+        finally:
+            self._c.sim_profile(False)
+
+    @contextlib.contextmanager
+    def tuned(self, **thresholds):
+        if refusal := self._c.sim_tune(",".join(f"{name}={value}" for name, value in thresholds.items()).encode()):
+            raise ValueError(refusal.decode())
+        try:
+            yield
+        finally:
+            self._c.sim_tune(b"")
+
     def capture(self, body):
         """Returns a function that replays safeops' kernels. `body` must return every tensor they touch."""
         self._c.sim_begin_capture(self.device, 0)
@@ -56,6 +87,12 @@ class Simulator:
             return kept
 
         return replay
+
+
+@functools.cache
+def _kernel_names():
+    symbols = subprocess.run(["nm", "--demangle", MODULE], capture_output=True, text=True, check=True).stdout
+    return {int(at, 16): name for at, name in re.findall(r"^(\w+) [tTW] .*?(\w+_kernel)[<(]", symbols, re.MULTILINE)}
 
 
 simulator = functools.cache(Simulator)

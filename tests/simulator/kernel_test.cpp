@@ -6,6 +6,7 @@
 
 #include "core/layout.h"
 #include "cuda/api.h"
+#include "cuda/tuning.h"
 #include "device_array.h"
 
 using namespace safeops;
@@ -63,7 +64,7 @@ void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered
   // Small whole numbers, mostly 0 in a sum and 1 in a product: every order gives the same result.
   const auto numbers = [&](int64_t count) {
     std::vector<T> values(count);
-    const bool is_exact = action == Action::kGather || action == Action::kAssign;
+    const bool is_exact = action != Action::kSum && action != Action::kProduct;
     for (T& value : values)
       value = number(is_exact ? randomness() % 100 : (action == Action::kProduct) + (randomness() % 64 == 0));
     return values;
@@ -99,6 +100,7 @@ void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered
     if (is_bad || !writes) continue;
     if (action == Action::kAssign) *cell = dense[at];
     if (action == Action::kSum) *cell = narrow<T>(widen(*cell) + widen(dense[at]));
+    if (action == Action::kMax && widen(dense[at]) > widen(*cell)) *cell = dense[at];
     if (action == Action::kProduct) *cell = narrow<T>(widen(*cell) * widen(dense[at]));
   }
   const auto same = [](const std::vector<T>& a, const std::vector<T>& b) {
@@ -114,26 +116,68 @@ void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered
   EXPECT(fault->tally.first.index == index[first / per_index]);
 }
 
+// Between them, these small shapes reach every path.
+constexpr const char* kTunings[] = {
+    "hot_search_rows=1",
+    "hot_search_rows=1,shortest_chunk=4",
+    "narrow_walk_units=0,stitched_alignment=0,sorted_extreme_bytes=0,claimed_keys_per_row=0",
+};
+
 template <class T>
 void test_kernels(Dtype dtype) {
   // One unit; odd, 4-byte and 16-byte rows; three levels of reduction; an index for each element.
-  const Shape shapes[] = {{3, 1, 1, false},   {5, 70, 3, false},  {5, 70, 2, false},
+  const Shape shapes[] = {{3, 1, 1, false},   {5, 70, 9, false},  {5, 70, 2, false},
                           {9, 45, 16, false}, {4, 600, 1, false}, {6, 40, 5, true}};
   for (const Shape& shape : shapes) {
-    for (const Action action : {Action::kGather, Action::kAssign, Action::kSum, Action::kProduct}) {
+    for (const Action action : {Action::kGather, Action::kAssign, Action::kSum, Action::kProduct, Action::kMax}) {
       for (const bool is_ordered : {false, true}) {
-        if (is_ordered && (action == Action::kGather || action == Action::kProduct)) continue;
+        if (is_ordered && action != Action::kAssign && action != Action::kSum) continue;
         for (const Plant plant : {Plant::kNothing, Plant::kIndices, Plant::kValues}) {
           if (plant == Plant::kValues && std::is_integral_v<T>) continue;
           current_case = "dtype " + std::to_string(int(dtype)) + ", " + std::to_string(shape.count) + " x " +
                          std::to_string(shape.width) + ", action " + std::to_string(int(action)) + ", plant " +
                          std::to_string(int(plant));
           cudaSetDevice(randomness() % sim::kDevices);
+          const char* const changes = kTunings[randomness() % std::size(kTunings)];
+          cuda::tuning() = cuda::Tuning::parse(changes);
+          current_case += std::string(", ") + changes;
           compare_with_loops<T>(dtype, shape, action, is_ordered, plant);
         }
       }
     }
   }
+}
+
+// Bags of 0, 1, 2, ... times `step` ids, of which one is bad.
+void test_bags(int64_t count, int64_t step, int64_t width) {
+  constexpr int64_t kRows = 7;
+  std::vector<float> table(kRows * width), expected(count * width);
+  std::iota(table.begin(), table.end(), 0);
+  std::vector<int64_t> ids, offsets;
+  for (int64_t bag = 0; bag < count; ++bag) {
+    offsets.push_back(ids.size());
+    for (int64_t i = 0; i < bag * step; ++i) {
+      ids.push_back(ids.size() == 2 ? kRows : randomness() % kRows);
+      for (int64_t column = 0; column < width && ids.back() < kRows; ++column)
+        expected[bag * width + column] += table[ids.back() * width + column];
+    }
+  }
+  const DeviceArray<float> device_table(table), out(std::vector<float>(expected.size(), -1));
+  const DeviceArray<int64_t> device_ids(ids), device_offsets(offsets);
+  const int64_t table_sizes[] = {kRows, width}, out_sizes[] = {count, width}, strides[] = {width, 1};
+  const int64_t id_count = ids.size();
+  const Request request{Action::kSum,
+                        Dtype::kFloat,
+                        {device_table.bytes(), 2, table_sizes, strides, 4},
+                        {device_ids.bytes(), 1, &id_count, strides + 1, 8},
+                        {out.bytes(), 2, out_sizes, strides, 4},
+                        0,
+                        0};
+  const Job job = plan_bags(request, {device_offsets.bytes(), 1, &count, strides + 1, 8}, nullptr, false);
+  const auto fault = cuda::run(job, {1, current_stream()}, {}, nullptr);
+  EXPECT(out.read() == expected);
+  EXPECT(fault && fault->offence == kBadIndex && fault->tally.count == width);
+  EXPECT(fault->tally.first.position == 2 * width);
 }
 
 Tensors<float> lookup(const std::vector<int64_t>& ids) {
@@ -201,11 +245,19 @@ int main() try {
   test_replays_do_not_merge();  // first, so that the channel opens inside a capture
   test_queued_streams();
   test_overflow_is_seen_once();
+  current_case = "bags";
+  for (const int64_t width : {1, 3, 8, 20}) {
+    for (const int64_t step : {1, 70}) test_bags(5, step, width);
+  }
   test_kernels<float>(Dtype::kFloat);
   test_kernels<BFloat16>(Dtype::kBFloat16);
   test_kernels<double>(Dtype::kDouble);
   test_kernels<uint8_t>(Dtype::kInt8);
   current_case = "a grid that strides";
+  cuda::tuning() = {};
+  compare_with_loops<float>(Dtype::kFloat, {50, 5000, 3, false}, Action::kSum, false, Plant::kIndices);
+  compare_with_loops<float>(Dtype::kFloat, {50, 5000, 6, false}, Action::kMax, false, Plant::kValues);
+  compare_with_loops<float>(Dtype::kFloat, {50, 5001, 5, false}, Action::kGather, false, Plant::kIndices);
   compare_with_loops<float>(Dtype::kFloat, {50, 7000, 5, true}, Action::kGather, false, Plant::kIndices);
   compare_with_loops<float>(Dtype::kFloat, {5, 2, 8300, false}, Action::kSum, true, Plant::kValues);
   compare_with_loops<float>(Dtype::kFloat, {5, 2, 8301, false}, Action::kSum, true, Plant::kValues);

@@ -38,9 +38,16 @@ __global__ void neighbour_kernel(unsigned* out, bool is_buggy) {
   out[64 + threadIdx.x] = out[63 - threadIdx.x];
 }
 
+__global__ void shared_kernel(unsigned* out, bool is_buggy) {
+  __shared__ unsigned slots[64];
+  slots[threadIdx.x] = threadIdx.x;
+  if (!is_buggy) __syncthreads();
+  out[blockIdx.x * 64 + threadIdx.x] = slots[63 - threadIdx.x];
+}
+
 __global__ void vote_kernel(bool is_buggy) {
   if (is_buggy && threadIdx.x == 5) return;
-  __any_sync(0xffffffffu, false);
+  static_cast<void>(__any_sync(0xffffffffu, false));
 }
 
 __global__ void barrier_kernel(bool is_buggy) {
@@ -76,6 +83,7 @@ int main(int argc, char** argv) try {
       {"misaligned_vector", [&] { run(wide_store_kernel, 1, 32, stream, out, is_buggy ? 1 : 4); }},
       {"plain_increment", [&] { run(count_kernel, 2, 32, stream, out, is_buggy); }},
       {"missing_barrier", [&] { run(neighbour_kernel, 1, 64, stream, out, is_buggy); }},
+      {"race_in_shared_memory", [&] { run(shared_kernel, 2, 64, stream, out, is_buggy); }},
       {"exit_before_vote", [&] { run(vote_kernel, 1, 32, stream, is_buggy); }},
       {"divergent_barrier", [&] { run(barrier_kernel, 1, 64, stream, is_buggy); }},
       {"empty_grid", [&] { run(fill_kernel, is_buggy ? 0 : 1, 32, stream, out, 0); }},

@@ -40,6 +40,10 @@ std::unordered_map<const char*, History> histories;
 
 void forget_accesses() { histories.clear(); }
 
+void forget_accesses_to(const char* begin, const char* end) {
+  for (const char* byte = begin; byte < end && !histories.empty(); ++byte) histories.erase(byte);
+}
+
 void note_access([[maybe_unused]] const void* address, [[maybe_unused]] size_t bytes, [[maybe_unused]] bool writes,
                  [[maybe_unused]] bool is_atomic) {
 #if defined(SIM_DETECTS_RACES)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <utility>
@@ -12,6 +13,8 @@
 
 uint3 threadIdx, blockIdx;
 dim3 blockDim, gridDim;
+// The linker's bounds of every __shared__ variable.
+extern "C" char __start_sim_shared[], __stop_sim_shared[];
 
 namespace sim {
 namespace {
@@ -46,6 +49,7 @@ std::string failure;
 std::vector<int> runnable;
 std::vector<Warp> warps;
 Meeting block_meeting;
+bool block_votes[2];  // by turns, like a warp's values
 int finished;
 
 // Hides the simulator's own accesses from the race detector.
@@ -89,6 +93,9 @@ void prepare(int thread) {
 void run_block(int threads) {
   warps.assign(threads / 32, {});
   block_meeting = {};
+  block_votes[0] = false;
+  std::memset(__start_sim_shared, 0xab, __stop_sim_shared - __start_sim_shared);
+  forget_accesses_to(__start_sim_shared, __stop_sim_shared);
   finished = 0;
   runnable.resize(threads);
   std::iota(runnable.begin(), runnable.end(), 0);
@@ -147,16 +154,19 @@ const uint64_t* exchange(unsigned mask, uint64_t value, int line) {
   return values;
 }
 
-void barrier(int line) {
+bool barrier(bool vote, int line) {
   const Unobserved hidden;
-  meet(block_meeting, blockDim.x, line);
-  ++fibers[threadIdx.x].actor.barriers_passed;
+  int& passed = fibers[threadIdx.x].actor.barriers_passed;
+  block_votes[passed % 2] |= vote;
+  if (meet(block_meeting, blockDim.x, line)) block_votes[(passed + 1) % 2] = false;
+  return block_votes[passed++ % 2];
 }
 
 void before_atomic(const void* address, size_t bytes) {
   {
     const Unobserved hidden;
     if (is_mapped_host_memory(address)) fail("atomic on host memory");
+    note_atomic(address);
     if (randomness() % 4 == 0) {
       runnable.push_back(threadIdx.x);
       switch_to_scheduler();

@@ -22,7 +22,8 @@ void seed(uint64_t value);
 [[noreturn]] void fail(const char* message);
 // Waits for all lanes of the warp at the same `line`, and returns the 32 values that they gave.
 const uint64_t* exchange(unsigned mask, uint64_t value, int line);
-void barrier(int line);
+// Waits for the whole block, and returns whether any thread's vote was true.
+bool barrier(bool vote, int line);
 // Lets other threads run first, and tells the race detector.
 void before_atomic(const void* address, size_t bytes);
 
@@ -37,7 +38,13 @@ struct Actor {
 extern const Actor* observed;
 void note_access(const void* address, size_t bytes, bool writes, bool is_atomic);
 void forget_accesses();
+void forget_accesses_to(const char* begin, const char* end);
 bool is_on_fiber_stack(const void* address);
+
+// --- What ran (profile.cpp), so that a test can prove which path it took ---
+
+void note_launch(const void* kernel, unsigned blocks);
+void note_atomic(const void* address);
 
 // --- The runtime (runtime.cpp) ---
 
@@ -66,5 +73,13 @@ void sim_fail_launch_after(int launches);
 void sim_begin_capture(int device, int stream);
 int sim_end_capture(int device, int stream);
 void sim_replay(int graph, int device, int stream);
+// Forgets the last profile, and starts one or not.
+void sim_profile(bool is_on);
+// The kernel of one launch, as an offset in this library, and its grid. False past the last.
+bool sim_profiled_launch(size_t number, int64_t* offset, int64_t* blocks);
+int64_t sim_profiled_atomics();
+int64_t sim_profiled_atomics_on_the_busiest_address();
+// Takes what SAFEOPS_CUDA_TUNING does. Returns why not, or null.
+const char* sim_tune(const char* changes);
 #pragma GCC visibility pop
 }

@@ -1,0 +1,339 @@
+"""Each CUDA fast path against plain loops or stock on the CPU. The simulator also proves which path ran."""
+
+import contextlib
+import runpy
+import types
+
+import pytest
+import torch
+
+import safeops
+from benchmarks.workloads import WORKLOADS
+from tests.simulator.device import simulator
+from tests.support import INF, NAN, ROOT, assert_equal, fault_of, fields, misaligned, padded, stock
+
+ROWS = 4500  # enough for the search for a hot row
+
+
+@pytest.fixture
+def runs(request, device):
+    """`with runs(kernel, ...)` fails unless the simulator starts those. It yields a profile, or None."""
+
+    @contextlib.contextmanager
+    def runs(*kernels, without=()):
+        if request.node.callspec.params["device"] != "simulated":
+            yield None
+            return
+        with simulator().profiled() as profile:
+            yield profile
+        assert set(kernels) <= set(profile.kernels)
+        assert not set(without) & set(profile.kernels)
+
+    return runs
+
+
+def hot_targets(nodes=300, rows=ROWS, hot=7):
+    return torch.randint(nodes, (rows,)).masked_fill(torch.rand(rows) < 0.5, hot)
+
+
+def sparse_ones(*shape):
+    """Any sum of them is exact in bfloat16, since no column has more than 200."""
+    return (torch.rand(shape) < 100 / shape[0]) * torch.randint(2, shape).mul(2).sub(1).double()
+
+
+def wide(index, width):
+    return index[:, None].expand(-1, width)
+
+
+def on(device, *tensors):
+    return [tensor.to(device) for tensor in tensors]
+
+
+SHAPES = [
+    (torch.float32, 1),
+    (torch.float32, 3),
+    (torch.float32, 8),
+    (torch.float32, 100),
+    (torch.bfloat16, 8),
+    (torch.float16, 12),
+    (torch.float64, 2),
+    (torch.int32, 33),
+    (torch.int64, 1),
+]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [*SHAPES, (torch.bfloat16, 3)], ids=str)
+def test_a_sum_with_a_hot_row(dtype, width, device, runs):
+    index, source, base = hot_targets(), sparse_ones(ROWS, width), torch.randint(9, (300, width)).double()
+    with runs("atomic_add_kernel") as profile:
+        actual = safeops.index_add(base.to(device, dtype), 0, index.to(device), source.to(device, dtype), alpha=2)
+    assert_equal(actual.cpu(), stock.index_add(base, 0, index, source, alpha=2).to(dtype))
+    assert profile is None or profile.atomics_on_the_busiest_address <= 48  # one for each warp, not 2,250
+
+
+@pytest.mark.parametrize(("dtype", "width"), SHAPES, ids=str)
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_an_extreme_with_a_hot_row(reduce, dtype, width, device, runs):
+    index, base = wide(hot_targets(), width), torch.randint(-50, 50, (300, width)).to(dtype)
+    # Ever better terms, so that reading the destination first saves little.
+    source = (torch.randn(ROWS, width) * 9 + torch.linspace(-200, 200, ROWS)[:, None]).to(dtype)
+    source = source if reduce == "amax" else -source
+    with runs("atomic_extreme_kernel", without=["keys_kernel"]) as profile:
+        actual = safeops.scatter_reduce(
+            base.to(device), 0, wide(index[:, 0].to(device), width), source.to(device), reduce
+        )
+    assert_equal(actual.cpu(), stock.scatter_reduce(base, 0, index, source, reduce))
+    assert profile is None or profile.atomics < source.numel() / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_nan_wins_an_extreme_from_either_side(reduce, dtype, device, runs):
+    index, source, base = hot_targets(), torch.randn(ROWS, 4).to(dtype), torch.randn(300, 4).to(dtype)
+    source[(index == 7).nonzero()[900], 0] = source[(index != 7).nonzero()[5], 1] = NAN
+    source[:, 2] = -INF if reduce == "amax" else INF
+    base[7, 3], base[8, 3] = NAN, -torch.tensor(NAN)
+    with runs("atomic_extreme_kernel"):
+        actual = safeops.scatter_reduce(
+            base.to(device), 0, wide(index.to(device), 4), source.to(device), reduce, finite="off"
+        )
+    assert_equal(actual.cpu(), stock.scatter_reduce(base, 0, wide(index, 4), source, reduce))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(256, torch.float32), (3, torch.bfloat16), (4, torch.int8)], ids=str)
+def test_extremes_that_no_word_suits_are_sorted(width, dtype, device, runs):
+    index, source = torch.randint(5, (40,)), torch.randint(-99, 99, (40, width)).to(dtype)
+    base = torch.zeros(5, width, dtype=dtype)
+    with runs("reduce_level_kernel", without=["atomic_extreme_kernel"]):
+        actual = safeops.scatter_reduce(base.to(device), 0, wide(index.to(device), width), source.to(device), "amax")
+    assert_equal(actual.cpu(), stock.scatter_reduce(base, 0, wide(index, width), source, "amax"))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+@pytest.mark.parametrize("layout", ["an index for each element", "along columns", "in batches"])
+def test_a_hot_row_in_other_layouts(layout, reduce, device):
+    base, dim, index = {
+        "an index for each element": (torch.zeros(300, 3), 0, hot_targets(rows=3 * ROWS).view(-1, 3)),
+        "along columns": (torch.zeros(2, 300), 1, hot_targets().expand(2, -1)),
+        "in batches": (torch.zeros(2, 300, 2), 1, hot_targets()[None, :, None].expand(2, -1, 2)),
+    }[layout]
+    source = torch.randint(-99, 99, index.shape).float()
+    actual = safeops.scatter_reduce(base.to(device), dim, *on(device, index, source), reduce)
+    assert_equal(actual.cpu(), stock.scatter_reduce(base, dim, index, source, reduce))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+def test_faults_around_a_hot_row(reduce, device):
+    index, source, base = hot_targets(), torch.ones(ROWS, 6), torch.zeros(300, 6)
+
+    def scatter(index, source):
+        return safeops.scatter_reduce(base.to(device), 0, wide(index.to(device), 6), source.to(device), reduce)
+
+    first, second = (index == 7).nonzero()[[1000, 2000], 0].tolist()
+    spoilt = source.clone()
+    spoilt[first, 5], spoilt[second, 0] = INF, NAN
+    assert fields(fault_of(scatter, index, spoilt), "position", "value", "count") == ((first, 5), INF, 2)
+
+    # The most frequent index is the bad one, and its low half names a real row.
+    is_bad = index == 7
+    with safeops.collect() as faults:
+        actual = scatter(index.masked_fill(is_bad, 2**32 + 8), source)
+    assert_equal(actual.cpu(), stock.scatter_reduce(base, 0, wide(index[~is_bad], 6), source[~is_bad], reduce))
+    expected = ((is_bad.nonzero()[0].item(), 0), 2**32 + 8, 6 * is_bad.sum().item())
+    assert [fields(fault, "position", "value", "count") for fault in faults] == [expected]
+
+
+@pytest.mark.parametrize("addend", [15.0, 4000.0], ids=["held in registers", "huge"])
+def test_a_hot_row_that_overflows(addend, sim):
+    source = torch.zeros(2 * ROWS, 8).half()
+    source[:, [2, 5]] = addend
+    fault = fault_of(safeops.index_add, torch.zeros(9, 8).half(), 0, torch.full((2 * ROWS,), 7), source)
+    assert fields(fault, "argument", "position", "value", "count") == ("output", (7, 2), INF, 2)
+
+
+def test_a_hot_row_keeps_the_sign_of_zero(sim):
+    zeros = torch.full((ROWS, 4), -0.0)
+    assert safeops.index_add(zeros[:300], 0, hot_targets(), zeros).signbit().all()
+
+
+UNALIGNED = [(torch.float32, 5), (torch.float32, 25), (torch.bfloat16, 9), (torch.bfloat16, 50), (torch.uint8, 18)]
+
+
+@pytest.mark.parametrize(("dtype", "width"), UNALIGNED, ids=str)
+@pytest.mark.parametrize("layout", [torch.clone, padded, misaligned], ids=lambda layout: layout.__name__)
+def test_unaligned_rows_are_stitched(dtype, width, layout, device, runs):
+    table = torch.randint(200, (3, 50, width)).to(dtype)
+    is_stitched = not (dtype == torch.uint8 and layout is misaligned)  # single bytes are not
+    for count in (1, 2, 3, 7, 801):
+        index = torch.randint(50, (count,))
+        with runs("stitch_kernel" if is_stitched else "gather_kernel"):
+            actual = safeops.index_select(layout(table.to(device)), 1, index.to(device))
+        assert_equal(actual.cpu(), table[:, index])
+
+
+@pytest.mark.parametrize(("dtype", "width"), UNALIGNED[:4], ids=str)
+def test_faults_in_stitched_rows(dtype, width, device, runs):
+    table, index = torch.randn(50, width).to(dtype), torch.randint(49, (2001,))
+    index[[3, 4, 1500, 2000]] = torch.tensor([50, -9, 2**40, 51])
+    with runs("stitch_kernel"), safeops.collect() as faults:
+        actual = safeops.embedding(*on(device, index, table))
+    is_good = (index >= 0) & (index < 50)
+    assert_equal(actual.cpu(), table[index * is_good] * is_good[:, None])
+    assert fields(*faults, "position", "value", "count", "lowest", "highest") == ((3,), 50, 4, -9, 2**40)
+
+    table[49, [0, -1]] = INF
+    fault = fault_of(safeops.embedding, *on(device, index.masked_fill(~is_good, 49), table))
+    assert fields(fault, "position", "value", "count") == ((49, 0), INF, 8)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(1, torch.float32), (3, torch.uint8), (24, torch.float32)], ids=str)
+@pytest.mark.parametrize(("rows", "kernel"), [(200, "claim_kernel"), (9000, "assign_last_kernel")])
+def test_the_last_duplicate_wins_in_deterministic_mode(rows, kernel, width, dtype, device, runs, deterministic):
+    index, source = torch.randint(199, (1500,)), torch.randint(1, 200, (1500, width)).to(dtype)
+    index[0], index[-1] = 199, rows  # row 0 is the only one for its destination, and the last goes nowhere
+    expected = torch.zeros(rows, width, dtype=dtype)
+    for target, values in zip(index[:-1].tolist(), source, strict=False):
+        expected[target] = values
+    with runs(kernel), safeops.collect() as faults:
+        actual = safeops.scatter(
+            torch.zeros_like(expected, device=device), 0, wide(index.to(device), width), source.to(device)
+        )
+    assert_equal(actual.cpu(), expected)
+    assert fields(*faults, "position", "count") == ((1499, 0), width)
+
+
+def test_a_value_that_loses_is_still_checked(device, runs, deterministic):
+    base, index, source = on(device, torch.zeros(2), torch.tensor([1, 1, 0]), torch.tensor([INF, 2, 3]))
+    with runs("claim_kernel"):
+        assert fields(fault_of(safeops.scatter_, base, 0, index, source), "position", "count") == ((0,), 1)
+    assert base.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 4), (torch.bfloat16, 16), (torch.float32, 3)], ids=str)
+@pytest.mark.parametrize("ids", ["distinct", "hot", "one", "runs of a chunk"])
+def test_embedding_gradients(ids, dtype, width, device, runs):
+    index = {
+        "distinct": torch.randperm(3000)[:2999],
+        "hot": hot_targets(3000, 2999),
+        "one": torch.full((2999,), 2),
+        "runs of a chunk": torch.arange(2999) // 8,
+    }[ids]
+    table, grad = torch.zeros(3000, width, dtype=dtype, device=device, requires_grad=True), sparse_ones(2999, width)
+    with runs("reduce_level_kernel") as profile:
+        safeops.embedding(index.to(device), table, padding_idx=5).backward(grad.to(device, dtype))
+    expected = torch.zeros(3000, width).double().index_add_(0, index, grad).index_fill_(0, torch.tensor(5), 0)
+    assert_equal(table.grad.cpu(), expected.to(dtype))
+    assert profile is None or profile.kernels.count("reduce_level_kernel") == 4
+
+
+def test_the_workspace_of_a_sorted_sum_does_not_grow_with_the_rows_width(sim):
+    def workspace_bytes(count, width):
+        table, source = torch.empty(1, width), torch.empty(1, width).expand(count, -1)
+        flags = sim.module.SUM | sim.module.ORDERED
+        return torch.ops.safeops_simulated.scatter_into(
+            table, source, torch.zeros(count).long(), None, 0, 0, -1, flags, 0, None
+        )
+
+    assert 0 < workspace_bytes(10**6, 4096) < 40 * 10**6
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 1), (torch.float32, 20), (torch.bfloat16, 16)], ids=str)
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
+def test_lanes_share_long_bags(mode, dtype, width, device, runs):
+    lengths = torch.tensor([0, 1, 3, 700, 0, 64, 129, 5] * 5)
+    table, index = torch.randint(-9, 9, (99, width)).double(), torch.randint(99, (lengths.sum(),))
+    options = {"offsets": lengths.cumsum(0) - lengths, "mode": mode, "padding_idx": 4}
+    if mode == "weighted":
+        options |= {"mode": "sum", "per_sample_weights": torch.randint(3, index.shape).double()}
+    expected = stock.embedding_bag(index, table, **options).to(dtype)
+    for name, value in options.items():
+        if isinstance(value, torch.Tensor):
+            options[name] = value.to(device, dtype if value.is_floating_point() else None)
+    with runs("bag_kernel") as profile:
+        actual = safeops.embedding_bag(index.to(device), table.to(device, dtype), **options)
+    torch.testing.assert_close(actual.cpu(), expected)
+    assert profile is None or profile.blocks[profile.kernels.index("bag_kernel")] > 1  # unshared, one would do
+
+
+def test_faults_in_shared_bags(device):
+    table, index = torch.ones(99, 8, device=device), torch.randint(98, (7, 300), device=device)
+    weights, bad = torch.ones(7, 300, device=device), index.clone()
+    bad[2, 5:290], bad[6, -1] = 99, -3
+    fault = fault_of(safeops.embedding_bag, bad, table)
+    assert fields(fault, "position", "count", "lowest", "highest") == ((2, 5), 286, -3, 99)
+    weights[3, 13] = weights[5, 299] = INF
+    fault = fault_of(safeops.embedding_bag, index, table, mode="sum", per_sample_weights=weights)
+    assert fields(fault, "argument", "position", "count") == ("per_sample_weights", (3, 13), 2)
+    table[98, 6], index[1, 77], index[4, 200] = INF, 98, 98
+    assert fields(fault_of(safeops.embedding_bag, index, table), "position", "count") == ((98, 6), 2)
+
+
+@pytest.mark.parametrize("op", ["gather", "embedding", "index_add", "embedding_bag"])
+def test_all_bad_indices_take_a_few_atomics_for_each_block(op, sim):
+    index, table = torch.randperm(20_000) + 5, torch.ones(5, 5)
+    call = {
+        "gather": lambda: safeops.gather(table[0], 0, index),
+        "embedding": lambda: safeops.embedding(index, table),
+        "index_add": lambda: safeops.index_add(table, 0, index, torch.ones(20_000, 5)),
+        "embedding_bag": lambda: safeops.embedding_bag(index, table, torch.arange(0, 20_000, 20)),
+    }[op]
+    with sim.profiled() as profile:
+        fault = fault_of(call)
+    assert fields(fault, "position", "value", "count", "lowest", "highest") == ((0,), index[0], 20_000, 5, 20_004)
+    assert profile.atomics_on_the_busiest_address == sum(profile.blocks) > 1  # the count, once a block
+    assert profile.atomics < 8 * sum(profile.blocks)
+
+
+GPU_CHECK = types.SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "gpu-check")))
+THRESHOLDS = GPU_CHECK.read_thresholds()
+
+
+def test_the_sweep_covers_every_threshold():
+    assert list(GPU_CHECK.SWEEPS) == list(THRESHOLDS)
+    for name, (values, pattern) in GPU_CHECK.SWEEPS.items():
+        default, lowest, highest = THRESHOLDS[name]
+        assert all(lowest <= value <= highest and value != default for value in values)
+        assert GPU_CHECK.matching([{"op": w.op, "case": w.name} for w in WORKLOADS.values()], pattern), name
+
+
+@pytest.mark.parametrize("end", [1, 2], ids=["lowest", "highest"])
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_results_hold_at_both_ends_of_a_threshold(name, end, sim):
+    index, base = hot_targets(40, 600), torch.zeros(40, 5)
+    source, table = torch.randint(-9, 9, (600, 5)).float(), torch.randint(9, (40, 5)).float()
+    with sim.tuned(**{name: THRESHOLDS[name][end]}):
+        assert_equal(safeops.embedding(index, table), table[index])
+        assert_equal(safeops.embedding_bag(index.view(4, -1), table, mode="sum"), table[index].view(4, -1, 5).sum(1))
+        for reduce in ("sum", "amax", "amin"):
+            arguments = base, 0, wide(index, 5), source, reduce
+            assert_equal(safeops.scatter_reduce(*arguments), stock.scatter_reduce(*arguments))
+        safeops.embedding(index, table.requires_grad_()).backward(source)
+        assert_equal(table.grad, stock.index_add(base, 0, index, source))
+
+
+def test_both_dividers_find_the_same_offsets(sim):
+    table = torch.randn(7, 11, 3, 13).permute(3, 1, 0, 2)
+    index = torch.randint(11, (13, 29, 7, 3))
+    for units in (0, 2**31 - 1):
+        with sim.tuned(narrow_walk_units=units):
+            assert_equal(safeops.gather(table, 1, index), stock.gather(table, 1, index))
+
+
+def test_a_stride_past_32_bits(device):
+    table = torch.empty(2, 2**32 + 8, dtype=torch.uint8, device=device)[:, :3]  # only two pages are touched
+    table.copy_(torch.tensor([[1, 2, 3], [4, 5, 6]]))
+    assert safeops.gather(table, 1, torch.tensor([[2, 0], [1, 2]], device=device)).tolist() == [[3, 1], [5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"hot_sample": 3}, "the thresholds are blocks_per_multiprocessor, "),
+        ({"later_chunk": 2}, "from 4 to 1024"),
+        ({"later_chunk": "8x"}, "whole number"),
+        ({"bag_threads": ""}, "whole number"),
+    ],
+)
+def test_a_wrong_threshold_is_refused(changes, complaint, sim):
+    with pytest.raises(ValueError, match=complaint), sim.tuned(**changes):
+        pass
