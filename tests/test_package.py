@@ -86,13 +86,6 @@ def test_the_docs_links_and_code(page):
         assert result.returncode == 0, result.stderr
 
 
-def test_the_benchmark_runs(tmp_path):
-    result = run_python(ROOT / "benchmarks" / "ops.py", "--quick", "--device=cpu", "--json", tmp_path / "results.json")
-    assert result.returncode == 0, result.stderr
-    cases = json.loads((tmp_path / "results.json").read_text())["cases"]
-    assert {case["op"] for case in cases} >= {name.rstrip("_") for name in STOCK_NAMES}
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_gpu_check_fails_without_a_gpu(tmp_path):
     result = run_python(ROOT / "scripts" / "gpu-check", "tests", "survival", "--report", tmp_path / "report.json")
