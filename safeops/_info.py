@@ -32,7 +32,7 @@ def is_the_command() -> bool:
 
 def main(failure: Exception | None = None) -> int:
     """Returns the exit status: 0 if the extension loads and the self-test passes on every device."""
-    torch = sys.modules.get("torch")
+    torch = sys.modules["torch"] if hasattr(sys.modules.get("torch"), "__version__") else None
     _show("safeops", f"{_version()} in {PACKAGE}")
     _show("extension", "DOES NOT LOAD" if failure else _build())
     _show("Python", f"{platform.python_version()} at {sys.executable}")

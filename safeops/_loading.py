@@ -27,6 +27,9 @@ def _load_torch() -> str:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             raise _failure(f"needs torch, which is not installed: pip install 'torch>={oldest}'") from error
         raise _failure(f"needs torch, which does not import ({error}). Install torch again.") from error
+    if not hasattr(torch, "__version__"):  # such as the folder that an uninstall leaves behind
+        place = getattr(torch, "__file__", None) or next(iter(torch.__path__))
+        raise _failure(f"needs torch, and {place} is not PyTorch. Move it away, and pip install 'torch>={oldest}'")
     version = str(torch.__version__)
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
         raise _failure(f"needs torch {oldest} or later, and this is {version}: pip install --upgrade 'torch>={oldest}'")

@@ -25,6 +25,7 @@ BROKEN = {
     "damaged": ({f"safeops/{EXTENSION}": "junk"}, "file too short\nThe file may be damaged"),
     "old torch": ({"torch.py": TORCH.format("2.9.1+cu128")}, "needs torch 2.11 or later, and this is 2.9.1+cu128"),
     "no torch": ({"torch.py": "raise ModuleNotFoundError(name='torch')"}, "needs torch, which is not installed"),
+    "not torch": ({"torch.py": ""}, "torch.py is not PyTorch. Move it away"),
     "broken torch": ({"torch.py": "raise OSError('no libcudnn')"}, "needs torch, which does not import (no libcudnn)"),
 }
 
@@ -47,6 +48,13 @@ def test_a_broken_installation_says_what_to_do(files, advice, unbuilt):
     assert f"{safeops.__version__} in {unbuilt}" in info.stdout
     assert "DOES NOT LOAD" in info.stdout
     assert advice in info.stdout
+
+
+def test_the_folder_that_an_uninstalled_torch_left_behind(unbuilt):
+    (unbuilt / "torch" / "lib").mkdir(parents=True)
+    info = run_python("-S", "-m", "safeops", "info", PYTHONPATH="")  # without site-packages, whose torch would win
+    assert (info.returncode, info.stderr) == (1, "")
+    assert f"{unbuilt / 'torch'} is not PyTorch" in info.stdout
 
 
 def test_the_console_script_describes_a_tree_that_was_never_built(unbuilt):
