@@ -101,14 +101,24 @@ def test_every_place_names_the_same_versions():
     assert f"\n## {safeops.__version__}" in (ROOT / "CHANGELOG.md").read_text()
 
 
-def test_the_sdist_holds_all_that_a_build_needs(source, monkeypatch):
-    needed = {path for folder in ("csrc", "build_support", "safeops") for path in (source / folder).rglob("*.*")}
+def test_the_sdist_holds_all_that_a_build_and_the_tests_need(source, monkeypatch):
+    folders = ("csrc", "build_support", "safeops", "tests", "examples", "benchmarks", "scripts", "docs")
+    needed = {path for folder in folders for path in (source / folder).rglob("*.*")}
     needed |= {source / name for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE")}
     with tarfile.open(build_sdist(source, monkeypatch)) as archive:
         held = {source / name.partition("/")[2] for name in archive.getnames()}
         metadata = archive.extractfile(f"safeops-{safeops.__version__}/PKG-INFO").read().decode()
     assert needed - held == set()
     assert "License-Expression: MIT" in metadata
+
+
+def test_the_wheel_script_labels_a_build_from_the_sdist(source, tmp_path, monkeypatch):
+    (source / "PKG-INFO").touch()
+    monkeypatch.chdir(source)
+    script = f"from build_support.release import wheels; print(wheels._settings(wheels.Path({str(tmp_path)!r}), 'cpu'))"
+    (tmp_path / "extra.cfg").write_text(run_script(script).stdout)
+    run_python("setup.py", "egg_info", SAFEOPS_CUDA="0", DIST_EXTRA_CONFIG=str(tmp_path / "extra.cfg"))
+    assert f"Version: {safeops.__version__}+cpu\n" in (tmp_path / "safeops.egg-info" / "PKG-INFO").read_text()
 
 
 def test_the_baseline_instruction_set():
@@ -151,7 +161,7 @@ def test_pip_installs_where_there_is_no_torch_yet(source, tmp_path):
     run_python("-m", "venv", "--without-pip", tmp_path / "venv").check_returncode()
     pin = tmp_path / "constraints.txt"  # the torch that pip has in its cache
     pin.write_text(f"torch=={importlib.metadata.version('torch').partition('+')[0]}")
-    settings = {"PIP_CONSTRAINT": str(pin), "SAFEOPS_CUDA": "0", "CXXFLAGS": "-O0"}
+    settings = {"PIP_CONSTRAINT": str(pin), "PIP_BUILD_CONSTRAINT": str(pin), "SAFEOPS_CUDA": "0", "CXXFLAGS": "-O0"}
     log, info = pip_install(tmp_path / "venv" / "bin" / "python", "--no-compile", source, **settings)
     assert re.search(INSTALLS_TORCH, log)
     assert f"{safeops.__version__}+cpu in" in info

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from build_support.release import verify
-from build_support.release.cache import cached
+from build_support.release.cache import cached, from_conda_forge
 from build_support.release.process import ReleaseError, run
 from build_support.release.pythons import Python
 from build_support.release.toolkits import get_toolkit
@@ -35,7 +35,8 @@ NAME = "safeops-0.1.0+cu128-cp311-cp311-manylinux_2_28_x86_64.whl"
     ],
 )
 def test_what_cannot_be_had_is_known_before_any_build(arguments, message, tmp_path):
-    result = run_python(SCRIPT, *arguments.split(), "--cache", tmp_path, "--output", tmp_path, PATH=str(tmp_path))
+    folders = ["--cache", tmp_path, "--output", tmp_path]
+    result = run_python(SCRIPT, *arguments.split(), *folders, PATH=str(tmp_path), MAMBA_EXE="")
     assert result.returncode == 2
     assert message in result.stderr
     assert "building" not in result.stdout
@@ -67,6 +68,16 @@ def test_a_download_that_broke_off_is_done_again_and_then_kept(tmp_path):
     for name in ("whole", "again"):
         cached(folder, "it", lambda name=name: fill(name, "true"))
     assert [path.name for path in folder.glob("[a-z]*")] == ["whole"]
+
+
+def test_a_micromamba_that_is_only_a_shell_function(tmp_path, monkeypatch):
+    program = tmp_path / "elsewhere"
+    program.write_text('#!/bin/sh\n/bin/mkdir "$4" && echo "$@" > "$4/asked"')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("MAMBA_EXE", str(program))
+    folder = from_conda_forge(tmp_path / "python", "Python", "python=3.12")
+    assert (folder / "asked").read_text().endswith("conda-forge python=3.12\n")
 
 
 def wheel_of(folder, name=NAME, more=(), less=()):

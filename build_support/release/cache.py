@@ -31,8 +31,8 @@ def cached(folder: Path, what: str, fill: Callable[[], object]) -> Path:
 
 def from_conda_forge(folder: Path, what: str, *packages: str) -> Path:
     def fill() -> None:
-        micromamba = shutil.which("micromamba")
-        if micromamba is None:
+        micromamba = shutil.which("micromamba") or os.environ.get("MAMBA_EXE")  # often only a shell function
+        if not micromamba:
             raise ReleaseError(
                 f"{what} is not installed, and getting it from conda-forge takes micromamba. Put either on PATH"
             )

@@ -10,6 +10,7 @@ from build_support.kernels import ROOT
 from build_support.release.pythons import Python
 from build_support.release.tools import Tools
 from build_support.toolkit import Toolkit, variant
+from build_support.versions import version
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Target:
 def build(target: Target, tools: Tools, scratch: Path, jobs: int | None = None) -> Path:
     # Only the kernels' objects stay in the checkout, so no file of an earlier build can get into this one.
     settings = scratch / "setup.cfg"
-    settings.write_text(f"[build]\nbuild_base = {scratch / 'build'}\n[egg_info]\negg_base = {scratch}\n")
+    settings.write_text(_settings(scratch, variant(target.toolkit)))
     linker = f"{os.environ.get('CXX') or 'c++'} -shared"  # Python's own command can name this machine's folders
     changes = {"DIST_EXTRA_CONFIG": str(settings), "LDSHARED": linker, "LDCXXSHARED": linker, "SAFEOPS_CUDA": "0"}
     if jobs:
@@ -40,3 +41,9 @@ def build(target: Target, tools: Tools, scratch: Path, jobs: int | None = None) 
     tools.auditwheel("repair", "--exclude", "libtorch_cpu.so", "--wheel-dir", tagged, *plain.glob("*.whl"))
     (wheel,) = tagged.glob("*.whl")
     return wheel
+
+
+def _settings(scratch: Path, label: str) -> str:
+    text = f"[build]\nbuild_base = {scratch / 'build'}\n[egg_info]\negg_base = {scratch}\n"
+    # In an unpacked sdist, setup.py leaves the label out of the version.
+    return text if "+" in version(label) else f"{text}tag_build = +{label}\n"
