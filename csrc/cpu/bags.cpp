@@ -89,6 +89,7 @@ inline Findings reduce_range(const Job& job, const Problem& rows, int64_t first,
   const int64_t columns = rows.unit.elements, stride = rows.unit.stride.table, row_stride = rows.indexed_stride;
   const int64_t id_stride = rows.rank == 1 ? rows.axes[0].stride.index : 0;
   const auto index_at = [&](int64_t id) { return ids.at(id_stride ? id * id_stride : rows.locate(id).index); };
+  const RowFetcher fetch_row(rows.unit_bytes());
   constexpr bool kHasNarrowSum = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
   const bool is_narrow_sum = kHasNarrowSum && job.reduction.is_plain_sum() && stride == sizeof(T) &&
                              rows.unit_bytes() % 32 == 0 && rows.unit_bytes() <= 2 * kPrefetchedBytes &&
@@ -112,7 +113,7 @@ inline Findings reduce_range(const Job& job, const Problem& rows, int64_t first,
         int count = 0;
         for (; count < kRowsAtOnce && id < end; ++id) {
           const int64_t index = index_at(id), ahead = id + kRowsAtOnce < bags.ids ? index_at(id + kRowsAtOnce) : -1;
-          if (rule.selects(ahead)) prefetch_row(table + ahead * row_stride, width * sizeof(T));
+          if (rule.selects(ahead)) fetch_row(table + ahead * row_stride);
           found.bad_index |= rule.offends(index);
           if (!rule.selects(index)) continue;
           scales[count] = bags.scales ? widen(load<T>(bags.scales + id * sizeof(T))) : 1;

@@ -22,14 +22,17 @@ struct ElementCopier {
 };
 
 // One contiguous row at a time, of any dtype: every step is a whole number of elements from its start.
+// kBytes is 0, or a row size so small that a loop would cost more than the copy.
+template <int64_t kBytes>
 struct RowCopier {
   MagnitudeTest finite;
-  int64_t bytes;
+  int64_t any_bytes;
   Words seen_wide{};
   uint64_t seen = 0;
 
   template <bool kWrites>
   void copy(char* to, const char* from) {
+    const int64_t bytes = size();
     int64_t done = 0;
 #pragma GCC unroll 2
     for (; done + 32 <= bytes; done += 32) {
@@ -48,14 +51,15 @@ struct RowCopier {
 
   template <bool kWrites, class Word>
   void copy_piece(char* to, const char* from, int64_t& done) {
-    if ((bytes & sizeof(Word)) == 0) return;
+    if ((size() & sizeof(Word)) == 0) return;
     const Word word = load<Word>(from + done);
     seen |= finite.marks(word);
     if constexpr (kWrites) store(to + done, word);
     done += sizeof(Word);
   }
 
-  void clear(char* to) const { std::memset(to, 0, bytes); }
+  int64_t size() const { return kBytes ? kBytes : any_bytes; }
+  void clear(char* to) const { std::memset(to, 0, size()); }
   bool saw_bad_value() const { return finite.fails(seen | seen_wide[0] | seen_wide[1] | seen_wide[2] | seen_wide[3]); }
 };
 
@@ -92,14 +96,57 @@ Findings on_every_share(const Problem& problem, const Kernel& kernel) {
   return on_every_reader(problem, kernel);
 }
 
+template <Action kAction, int64_t kBytes>
+Findings move_rows_of(const Share& share) {
+  const Mover<kAction, RowCopier<kBytes>> mover{{share.problem.finite, share.problem.unit_bytes()}};
+  return vectorised([&] {
+    if constexpr (kAction == Action::kAssign) return walk_written_rows(share, mover);
+    return walk<kAction == Action::kGather>(share, mover);
+  });
+}
+
+template <Action kAction>
+Findings move_rows_as(const Share& share) {
+  if constexpr (kAction == Action::kGather) {
+    switch (share.problem.unit_bytes()) {
+      case 16: return move_rows_of<kAction, 16>(share);
+      case 32: return move_rows_of<kAction, 32>(share);
+      case 64: return move_rows_of<kAction, 64>(share);
+    }
+  }
+  return move_rows_of<kAction, 0>(share);
+}
+
+// One value to a whole row.
+template <class Word>
+struct RowFiller {
+  MagnitudeTest finite;
+  int64_t elements;
+  uint64_t seen = 0;
+
+  template <bool>
+  void copy(char* to, const char* from) {
+    const Word word = load<Word>(from);
+    seen |= finite.marks(word);
+    for (int64_t i = 0; i < elements; ++i) store(to + i * sizeof(Word), word);
+  }
+  bool saw_bad_value() const { return finite.fails(seen); }
+};
+
+Findings fill_rows(const Problem& problem) {
+  const Problem rows = fold(problem, row_width(problem));
+  Findings findings;
+  with_word(rows.element_size, [&](auto word) {
+    const Mover<Action::kAssign, RowFiller<typename decltype(word)::type>> mover{{rows.finite, rows.unit.elements}};
+    findings = on_every_writer(Writers(rows), [&](const Share& share) { return walk_written_rows(share, mover); });
+  });
+  return findings;
+}
+
 template <Action kAction>
 Findings move_as(const Problem& problem) {
   if (has_contiguous_rows(problem)) {
-    const auto move_rows = [](const Share& share) {
-      const RowCopier copier{share.problem.finite, share.problem.unit_bytes()};
-      return vectorised(
-          [&] { return walk_rows<kAction == Action::kGather>(share, Mover<kAction, RowCopier>{copier}); });
-    };
+    const auto move_rows = move_rows_as<kAction>;
     const int64_t width = row_width(problem),
                   tasks = std::min(task_count(problem.units * problem.element_size), width / 2);
     if (problem.units / width >= tasks) return on_every_share<kAction>(fold(problem, width), move_rows);
@@ -114,7 +161,7 @@ Findings move_as(const Problem& problem) {
     with_word(problem.element_size, [&](auto word) {
       using Word = typename decltype(word)::type;
       findings = on_every_share<kAction>(problem, [&](const Share& share) {
-        return walk_elements(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}});
+        return walk<false>(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}});
       });
     });
   return findings;
@@ -124,14 +171,16 @@ Findings move_as(const Problem& problem) {
 
 Findings move(const Problem& problem, Action action) {
   if (action == Action::kGather) return move_as<Action::kGather>(problem);
-  if (action == Action::kAssign) return move_as<Action::kAssign>(problem);
+  const Offsets& inner = problem.axes[0].stride;
+  const bool fills_rows = row_width(problem) > 1 && inner.dense == 0 && inner.table == problem.element_size;
+  if (action == Action::kAssign) return fills_rows ? fill_rows(problem) : move_as<Action::kAssign>(problem);
   const bool has_rows = problem.finite.enabled() && has_contiguous_rows(problem);
   return has_rows ? move_as<Action::kScan>(problem) : scan_lines(problem);
 }
 
 Findings sanitize(const Job& job) {
   return on_every_reader(job.problem,
-                         [&](const Share& share) { return walk_elements(share, Sanitizer{job.problem.rule.skipped}); });
+                         [&](const Share& share) { return walk<false>(share, Sanitizer{job.problem.rule.skipped}); });
 }
 
 }  // namespace safeops::cpu

@@ -53,9 +53,13 @@ inline uint64_t marks_of(const MagnitudeTest& finite, const void* row, int64_t c
     finite.mark(words, wide);
   }
   uint64_t seen = wide[0] | wide[1] | wide[2] | wide[3];
+  int64_t i = vectors * sizeof(Words) / sizeof(T);
+  if (sizeof(T) < sizeof(Bits) && stride == sizeof(T) && (count - i) * sizeof(T) >= sizeof(Bits)) {
+    seen |= finite.marks(load<Bits>(bytes + i * sizeof(T)));
+    i += sizeof(Bits) / sizeof(T);
+  }
 #pragma GCC unroll 1
-  for (int64_t i = vectors * sizeof(Words) / sizeof(T); i < count; ++i)
-    seen |= finite.marks(load<T>(bytes + i * stride));
+  for (; i < count; ++i) seen |= finite.marks(load<T>(bytes + i * stride));
   return seen;
 }
 

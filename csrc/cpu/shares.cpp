@@ -6,7 +6,7 @@ namespace safeops::cpu {
 namespace {
 
 // Threads that split by index each read every index, which pays only if a unit is real work.
-constexpr int64_t kBytesToSplitByIndex = 32;
+constexpr int64_t kBytesToSplitByIndex = 64;
 // A split of the innermost axis needs stretches this long, or threads would share cache lines.
 constexpr int64_t kInnerBytesPerTask = 256;
 // Owners that alternate more often than this would share cache lines and prefetch each other's.

@@ -29,6 +29,7 @@ struct TermLister {
   void visit(char* destination, char* dense, int64_t) {
     terms.push_back({static_cast<uint64_t>(to_key.divide(destination - table)), dense});
   }
+  void skip(char*) {}
   Findings findings() const { return {}; }
 };
 
@@ -57,6 +58,7 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const std::vect
   const MagnitudeTest finite = rows.finite;
   const Offsets stride = rows.unit.stride;
   const size_t ahead = rows_ahead(2 * rows.unit_bytes());
+  const RowFetcher fetch_row(rows.unit_bytes());
   Findings found;
 
   for (size_t begin = 0, end; begin < terms.size(); begin = end) {
@@ -74,8 +76,8 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const std::vect
         int count = 0;
         for (; count < kRowsAtOnce && term < end; ++term) {
           if (term + ahead < terms.size()) {
-            prefetch_row(terms[term + ahead].dense + column * stride.dense, width * sizeof(T));
-            if (term + ahead >= end) prefetch_row(row_of(terms[term + ahead]), width * sizeof(T));
+            fetch_row(terms[term + ahead].dense + column * stride.dense);
+            if (term + ahead >= end) fetch_row(row_of(terms[term + ahead]));
           }
           batch[count++] = terms[term].dense + column * stride.dense;
         }
@@ -104,7 +106,7 @@ Findings reduce_sorted(const Job& job, const Problem& rows) {
     try {
       terms[task].reserve(rows.units / writers.tasks() * 9 / 8);
       const TermLister lister{terms[task], rows.table, Divider::by(space.bytes_per_key)};
-      const Findings found = walk_rows<false>(writers.share(task), lister);
+      const Findings found = walk_written_rows(writers.share(task), lister);
       sort_by_key(terms[task], space.count);
       return found;
     } catch (const std::bad_alloc&) {

@@ -47,7 +47,8 @@ struct ElementUpdater {
   Findings findings() const { return {false, found.bad_value || finite.fails(seen), found.overflow}; }
 };
 
-template <class T, Action kAction>
+// kWidth is 0, or that of contiguous rows so narrow that a loop would cost more than the update.
+template <class T, Action kAction, int64_t kWidth = 0>
 struct RowUpdater {
   static constexpr bool kUsesTable = true;
 
@@ -56,13 +57,17 @@ struct RowUpdater {
   // A row that passes this can be neither a fault nor the cause of one, and needs no other check.
   MagnitudeTest screen;
 
+  static bool has_contiguous(const Unit& unit) {
+    return unit.stride.table == sizeof(Wide<T>) && unit.stride.dense == sizeof(T);
+  }
+  void skip(char*) {}
   void visit(char* table, char* dense, int64_t) {
     using W = Wide<T>;
     if constexpr (kAction != Action::kScan && std::is_floating_point_v<W>) {
-      if (unit.stride.table == sizeof(W) && unit.stride.dense == sizeof(T) &&
-          !(screen.enabled() && screen.fails(marks_of<T>(screen, dense, unit.elements)))) {
+      const int64_t width = kWidth ? kWidth : unit.elements;
+      if ((kWidth || has_contiguous(unit)) && !(screen.enabled() && screen.fails(marks_of<T>(screen, dense, width)))) {
         const Reduction& reduction = elements.job.reduction;
-        return for_each_lane<W>(unit.elements, [&](int64_t i) {
+        return for_each_lane<W>(width, [&](int64_t i) {
           char* const total = table + i * sizeof(W);
           store(total, combined<kAction>(reduction, load<W>(total), load<T>(dense + i * sizeof(T))));
         });
@@ -80,7 +85,7 @@ Findings update_as(const Job& job, const Share& share) {
   Findings found;
   const Problem& rows = share.problem;
   const ElementUpdater<T, kAction> elements{job, found, rows.finite};
-  if (rows.unit.elements == 1) return walk_elements(share, elements);
+  if (rows.unit.elements == 1) return walk<false>(share, elements);
   MagnitudeTest screen = rows.finite;
   if (kAction == Action::kSum && screen.enabled()) {
     screen =
@@ -88,9 +93,14 @@ Findings update_as(const Job& job, const Share& share) {
   }
   const RowUpdater<T, kAction> updater{elements, rows.unit, screen};
   if constexpr (kAction != Action::kScan && std::is_floating_point_v<Wide<T>>) {
-    return vectorised([&] { return walk_rows<false>(share, updater); });
+    if constexpr (std::is_same_v<Wide<T>, float>) {
+      if (rows.unit.elements == 8 && updater.has_contiguous(rows.unit) && !share.owners) {
+        return vectorised([&] { return walk<true>(share, RowUpdater<T, kAction, 8>{elements, rows.unit, screen}); });
+      }
+    }
+    return vectorised([&] { return walk_written_rows(share, updater); });
   } else {
-    return walk_rows<false>(share, updater);
+    return walk_written_rows(share, updater);
   }
 }
 

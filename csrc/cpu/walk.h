@@ -1,7 +1,7 @@
 // The two loops that the CPU kernels run. Each reads an index once, and uses what it tested.
 //
 // Both call visitor.visit(table, dense, index) for each unit that the share selects, and return
-// visitor.findings(); walk_rows gives 0 for the index. The visitor is a local copy, so that its state stays in
+// visitor.findings(); walk_owned gives 0 for the index. The visitor is a local copy, so that its state stays in
 // registers.
 #pragma once
 
@@ -15,16 +15,26 @@ inline constexpr int64_t kPrefetchedBytes = 512;    // of a row: by then the har
 inline constexpr int64_t kBytesInFlight = 4096;
 
 // Takes an integer, since the address may be outside the tensor.
-inline void prefetch(const char* base, int64_t offset = 0) {
+inline void prefetch(const char* base, uint64_t offset = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
   asm volatile("");  // GCC otherwise drops a function or a loop that does nothing but prefetch
 }
 
-inline void prefetch_row(const char* row, int64_t bytes) {
-  bytes = std::min(bytes, kPrefetchedBytes);
-  for (int64_t line = 0; line < bytes; line += kLineBytes) prefetch(row, line);
-  if (bytes % kLineBytes != 0 && kLineBytes % bytes != 0) prefetch(row, bytes - 1);  // it may straddle one more
-}
+class RowFetcher {
+ public:
+  explicit RowFetcher(int64_t row_bytes) {
+    const int64_t bytes = std::min(row_bytes, kPrefetchedBytes);
+    const bool may_straddle = bytes % kLineBytes != 0 && (bytes & (bytes - 1)) != 0;
+    last_ = may_straddle ? bytes - 1 : (bytes - 1) / kLineBytes * kLineBytes;
+  }
+  void operator()(const char* base, uint64_t offset = 0) const {
+    for (int64_t line = 0; line < last_; line += kLineBytes) prefetch(base, offset + line);
+    prefetch(base, offset + last_);
+  }
+
+ private:
+  int64_t last_;
+};
 
 // How far ahead to prefetch rows of this size.
 inline int64_t rows_ahead(int64_t bytes) {
@@ -65,30 +75,42 @@ inline void with_index_type(const Problem& problem, const Body& body) {
   problem.index.is_64_bit ? body(Type<int64_t>{}) : body(Type<int32_t>{});
 }
 
-// For units that are too small to prefetch one by one. It also calls visitor.skip(dense) for each
-// unit that selects nothing. The share has no owners.
-template <class Visitor>
-__attribute__((flatten)) inline Findings walk_elements(const Share& share, const Visitor& initial) {
+// An index below this selects itself, and needs no other test.
+inline uint64_t plain_limit(const IndexRule& rule) {
+  return rule.low != 0 ? 0 : rule.contains(rule.skipped) ? rule.skipped : rule.size;
+}
+
+// For a share without owners. It also calls visitor.skip(dense) for each unit that selects nothing.
+// Single elements are not worth a prefetch each; with kFetchesRows, units are.
+template <bool kFetchesRows, class Visitor>
+__attribute__((flatten)) inline Findings walk(const Share& share, const Visitor& initial) {
   constexpr int64_t kStretch = 64;
   Visitor visitor = initial;
   const Problem& problem = share.problem;
   const IndexRule rule = problem.rule;
   const int64_t indexed_stride = problem.indexed_stride;
-  // An index below this needs no other test.
-  const uint64_t plain = rule.low != 0 ? 0 : rule.contains(rule.skipped) ? rule.skipped : rule.size;
+  const uint64_t plain = plain_limit(rule);
   // Where a line jumps about in one row of the table, it fetches the next line's row as it goes.
   const int64_t row_bytes = rule.size * indexed_stride, length = problem.axes[0].size;
-  const bool has_rows = problem.rank > 1 && problem.axes[0].stride.table == 0 &&
+  const bool has_rows = !kFetchesRows && problem.rank > 1 && problem.axes[0].stride.table == 0 &&
                         row_bytes <= std::min(kCachedBytes, length * kLineBytes / 2);
   const int64_t fetch_bytes = has_rows ? ceil_div(row_bytes * kStretch, length * kLineBytes) * kLineBytes : 0;
+
+  const RowFetcher fetch_row(problem.unit_bytes());
+  const bool is_cached = problem.rank == 1 && row_bytes <= kCachedBytes;
+  const int64_t ahead = is_cached ? INT64_MAX : rows_ahead(problem.unit_bytes());
 
   bool bad_index = false;
   for_each_line(share, [&](Line line) {
     int64_t fetched = has_rows ? problem.axes[1].stride.table : 0;
     const auto run = [&](int64_t count, auto index_type) {
-#pragma GCC unroll 2
+      using Index = typename decltype(index_type)::type;
       for (; count > 0; --count, line.step()) {
-        int64_t index = load<typename decltype(index_type)::type>(line.index);
+        if (kFetchesRows && count > ahead) {
+          fetch_row(line.table,
+                    static_cast<uint64_t>(load<Index>(line.index + ahead * line.stride.index)) * indexed_stride);
+        }
+        int64_t index = load<Index>(line.index);
         if (__builtin_expect(static_cast<uint64_t>(index) >= plain, false) &&
             !rule.selects(index = rule.resolve(index))) {
           bad_index |= rule.offends(index);
@@ -110,10 +132,10 @@ __attribute__((flatten)) inline Findings walk_elements(const Share& share, const
   return findings;
 }
 
-// For rows, and for any share with owners. It picks out a batch without a branch on the index, which
-// would be mispredicted half the time, and so knows what to prefetch. With kSkips, as walk_elements.
-template <bool kSkips, class Visitor>
-__attribute__((flatten)) inline Findings walk_rows(const Share& share, const Visitor& initial) {
+// For a share with owners. It picks out a batch of its own units without a branch, which would be
+// mispredicted half the time, and so knows what to prefetch.
+template <class Visitor>
+__attribute__((flatten)) inline Findings walk_owned(const Share& share, const Visitor& initial) {
   constexpr int64_t kBatch = 256, kMostAhead = kBytesInFlight / (2 * kLineBytes);
   struct {
     char* table;
@@ -122,21 +144,21 @@ __attribute__((flatten)) inline Findings walk_rows(const Share& share, const Vis
   Visitor visitor = initial;
   const Problem& problem = share.problem;
   const IndexRule rule = problem.rule;
-  const Owners* const owners = share.owners;
-  const int64_t indexed_stride = problem.indexed_stride, task = share.task;
+  const uint16_t* const owner_of = share.owners->of_bucket;
+  const int64_t indexed_stride = problem.indexed_stride, task = share.task, shift = share.owners->shift;
+  const uint64_t plain = plain_limit(rule);
   const int64_t table_bytes = problem.unit.elements * std::max<int64_t>(problem.unit.stride.table, 1);
   const int64_t dense_bytes = problem.unit.elements * std::max<int64_t>(problem.unit.stride.dense, 1);
   const int64_t ahead = rows_ahead(std::max(table_bytes, dense_bytes));
-  const bool fetches_table = Visitor::kUsesTable && (problem.rank > 1 || rule.size > kCachedBytes / table_bytes);
-  const bool fetches_dense =
-      Visitor::kUsesTable && owners != nullptr;  // otherwise it is a stream, which the hardware sees
+  const RowFetcher fetch_table(table_bytes), fetch_dense(dense_bytes);
+  const bool is_cached = problem.rank == 1 && rule.size <= kCachedBytes / table_bytes;
 
   int64_t count = 0;
   const auto visit_all_but = [&](int64_t kept) {
     for (int64_t i = 0; i < count - kept; ++i) {
-      if (i + ahead < count) {
-        if (fetches_table) prefetch_row(picked[i + ahead].table, table_bytes);
-        if (fetches_dense) prefetch_row(picked[i + ahead].dense, dense_bytes);
+      if (Visitor::kUsesTable && i + ahead < count) {
+        if (!is_cached) fetch_table(picked[i + ahead].table);
+        fetch_dense(picked[i + ahead].dense);
       }
       visitor.visit(picked[i].table, picked[i].dense, 0);
     }
@@ -149,14 +171,14 @@ __attribute__((flatten)) inline Findings walk_rows(const Share& share, const Vis
   for_each_line(share, [&](Line line) {
     const auto pick = [&](int64_t units, auto index_type) {
       for (; units > 0; --units, line.step()) {
-        const int64_t index = rule.resolve(load<typename decltype(index_type)::type>(line.index));
-        if (__builtin_expect(!rule.selects(index), false)) {
+        int64_t index = load<typename decltype(index_type)::type>(line.index);
+        if (__builtin_expect(static_cast<uint64_t>(index) >= plain, false) &&
+            !rule.selects(index = rule.resolve(index))) {
           bad_index |= rule.offends(index);
-          if constexpr (kSkips) visitor.skip(line.dense);
           continue;
         }
         picked[count] = {line.table + index * indexed_stride, line.dense};
-        count += kSkips || !owners || owners->of_bucket[index >> owners->shift] == task;
+        count += owner_of[index >> shift] == task;
       }
     };
     for (int64_t left = line.length; left > 0; left -= kBatch) {
@@ -169,6 +191,11 @@ __attribute__((flatten)) inline Findings walk_rows(const Share& share, const Vis
   Findings findings = visitor.findings();
   findings.bad_index = bad_index;
   return findings;
+}
+
+template <class Visitor>
+inline Findings walk_written_rows(const Share& share, const Visitor& visitor) {
+  return share.owners ? walk_owned(share, visitor) : walk<Visitor::kUsesTable>(share, visitor);
 }
 
 }  // namespace safeops::cpu
