@@ -21,6 +21,9 @@ class SkippingTrainer(transformers.Trainer):
             return loss
         self.skipped += faults
         model.zero_grad()  # an optimizer leaves a parameter with no gradient alone
+        if self.accelerator.scaler:  # it refuses a step with no gradient, and skips one that overflowed
+            parameter = next(each for each in model.parameters() if each.requires_grad)
+            parameter.grad = torch.full_like(parameter, torch.inf)
         return torch.zeros_like(loss)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -35,19 +35,40 @@ def parts(value: Any) -> list[tuple[str, Any]]:
     return []
 
 
-def tensors_in(value: object, path: str, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    elif value is not None and depth < _DEEPEST:
-        for step, part in parts(value):
-            yield from tensors_in(part, path + step, depth + 1)
+@functools.lru_cache(maxsize=1024)
+def _has_parts(kind: type) -> bool:
+    return issubclass(kind, (tuple, list, Mapping)) or dataclasses.is_dataclass(kind)
+
+
+def tensors_in(value: object, path: str) -> list[tuple[str, Tensor]]:
+    return [(path, value)] if isinstance(value, Tensor) else _tensors_among([("", value)], path, 0)
+
+
+def tensor_arguments(module: Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):  # most calls
+        names, _ = _positional_names(type(module))  # type: ignore[arg-type]
+        if names:
+            return [(names[0], args[0])]
+    return _tensors_among(named_arguments(module, args, kwargs).items(), "", 0)
+
+
+def _tensors_among(steps: Iterable[tuple[str, Any]], path: str, depth: int) -> list[tuple[str, Tensor]]:
+    found = []
+    for step, part in steps:
+        if _has_parts(type(part)):  # type: ignore[arg-type]
+            if depth < _DEEPEST:
+                found += _tensors_among(parts(part), path + step, depth + 1)
+        elif part is not None and isinstance(part, Tensor):
+            found.append((path + step, part))
+    return found
 
 
 def named_arguments(module: Module, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """The arguments of a call, under the names that the module's `forward` gives them."""
     names, rest = _positional_names(type(module))  # type: ignore[arg-type]
     named = dict(zip(names, args, strict=False))
-    named.update({f"{rest}[{number}]": value for number, value in enumerate(args[len(names) :])})
+    for number, value in enumerate(args[len(names) :]):
+        named[f"{rest}[{number}]"] = value
     named.update(kwargs or {})
     return named
 

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,8 +24,9 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 _transforms_are_active = torch._C._are_functorch_transforms_active
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
+dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+_Uninitialized = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -35,7 +36,7 @@ def in_forward_mode() -> bool:
 
 def are_plain(*tensors: torch.Tensor) -> bool:
     """Whether these have real memory, and no tracer, transform or dispatch mode has to see the call."""
-    if is_compiling() or _transforms_are_active() or _dispatch_modes() or _is_jit_tracing():
+    if is_compiling() or _transforms_are_active() or dispatch_modes() or is_jit_tracing():
         return False
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES:
@@ -188,7 +189,7 @@ def hidden_from_dynamo(function: _F) -> _F:
 
 
 def is_traced() -> bool:
-    return bool(_dispatch_modes()) and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    return bool(dispatch_modes()) and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
 def are_real(keys: Any, tensors: Iterable[torch.Tensor]) -> bool:
@@ -243,7 +244,7 @@ def is_dtensor(value: object) -> bool:
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
     """The dense memory behind a tensor, and the expression that gives it. None if it has none to read."""
-    if torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(tensor):
+    if _transforms_are_active() or _is_legacy_batched(tensor):
         return None
     suffix = ""
     if tensor.layout is not torch.strided or type(tensor) not in PLAIN_TYPES or tensor.is_nested:
@@ -271,7 +272,7 @@ def version(tensor: torch.Tensor) -> int | None:
 
 def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     """Selective checkpointing, for one, needs both of its runs to make the same calls."""
-    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    return torch._C._DisableTorchDispatch() if dispatch_modes() else contextlib.nullcontext()
 
 
 def running_node() -> Any:
@@ -287,14 +288,20 @@ def is_replica(module: torch.nn.Module) -> bool:
     return "_former_parameters" in module.__dict__
 
 
-def own_parameters(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Also those of a replica, which hides them from `parameters()`."""
-    parameters = module.__dict__.get("_former_parameters") or module._parameters
-    return ((name, tensor) for name, tensor in parameters.items() if tensor is not None)
+    return _with_values(module.__dict__.get("_former_parameters") or module._parameters)
 
 
-def own_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    return ((name, tensor) for name, tensor in module._buffers.items() if tensor is not None)
+def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return _with_values(module._buffers)
+
+
+def _with_values(tensors: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    """A lazy module that has never run has none."""
+    if not tensors:
+        return []
+    return [pair for pair in tensors.items() if pair[1] is not None and not isinstance(pair[1], _Uninitialized)]
 
 
 def replicate_in_place(network: torch.nn.Module, shares_buffers: bool) -> torch.nn.Module:

@@ -48,6 +48,9 @@ def every_rank_gets_every_fault(rank, _):
         look_up([10 + rank], "cpu")
     assert [fields(fault, "rank", "value") for fault in faults] == [(0, 10), (1, 11)]
     assert "on cpu of rank 1" in str(faults[1])
+    with torch.inference_mode(), safeops.collect(all_ranks=True) as faults:
+        look_up([10 * rank], "cpu")
+    assert [fault.rank for fault in faults] == [1]
     assert fault_of(safeops.parallel.gather, [torch.ones(1), None], "cpu").rank == rank
 
 

@@ -187,6 +187,21 @@ def test_data_parallel_trains_as_the_chunks_would(device):
         assert not pickle.loads(pickle.dumps(model))(ids).requires_grad
 
 
+def test_a_short_batch_is_split_as_in_stock(device, stock):
+    model, x = safeops.nn.DataParallel(nn.Identity(), replicas_on(device)), torch.ones(1, 2, device=device)
+    for args, kwargs in [((x,), {"flag": True}), ((), {"x": x}), ((x,), {}), ((), {})]:
+        assert_same(model.scatter(args, kwargs, model.device_ids), stock.scatter_kwargs(args, kwargs, model.device_ids))
+
+
+def test_a_note_stays_short_beside_a_vocabulary(device):
+    model = safeops.nn.DataParallel(Apply(lambda _, x, words: words["missing"]), replicas_on(device))
+    with pytest.raises(KeyError) as caught:
+        model(torch.ones(4), {str(number): number for number in range(1000)})
+    (note,) = caught.value.__notes__
+    assert "rest[0]: dict of length 1000 (not split)" in note
+    assert len(note.splitlines()) < 40
+
+
 def test_a_transformers_model(device):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=30, n_positions=8, n_embd=8, n_layer=1, n_head=2, use_cache=False)

@@ -28,3 +28,18 @@ def test_the_transformers_trainer():
     assert [fields(fault, "module", "value") for fault in trainer.skipped] == [("transformer.wte", 50)]
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {2}
     assert train([[4, 50, 6]]).optimizer.state == {}
+
+
+def test_the_transformers_trainer_with_a_scaler(monkeypatch):
+    from examples import with_trainer
+
+    class Scaled(with_trainer.SkippingTrainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.accelerator.scaler = torch.amp.GradScaler(self.args.device.type, init_scale=4)
+
+    monkeypatch.setattr(with_trainer, "SkippingTrainer", Scaled)
+    trainer = with_trainer.train([[1, 2, 3], [4, 50, 6], [7, 8, 9]])
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {2}
+    assert trainer.accelerator.scaler.get_scale() == 2
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import safeops
 from safeops import _native
 from safeops._faults.channel import channel
-from safeops._watch import probes
+from safeops._watch import block, probes, records
 from tests.simulator.device import WAITS_AND_COPIES
 from tests.support import INF, NAN, assert_equal, fields, next_line, on_another_thread, pending, run_script
 
@@ -157,6 +157,82 @@ def test_born_in_the_loss(device):
     assert fields(fault, "module", "phase", "argument", "position") == ("", "backward", "grad_output", (0, 3))
     fault = only_fault(model, batch(device), loss=lambda output: output.sum() + (0 * model.last.bias).sqrt().sum())
     assert fields(fault, "phase", "argument") == ("backward", "last.bias.grad")
+
+
+def test_born_in_a_loss_on_an_intermediate_value(device):
+    model, features = around(nn.Linear(4, 4), device), []
+    model.block.register_forward_hook(lambda _, __, output: features.append(output))
+    fault = only_fault(model, batch(device), loss=lambda output: output.sum() + (0 * features[0]).sqrt().sum())
+    assert fields(fault, "module", "phase", "argument") == ("block.middle", "backward", "grad_output")
+    assert "a loss or a hook that uses this intermediate value" in str(fault)
+
+
+def test_born_in_a_function_that_writes_over_its_gradient(device):
+    class Overwrite(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: gradient.mul_(INF))
+
+    fault = only_fault(around(Apply(lambda _, x: Overwrite.apply(x)), device), batch(device))
+    assert "born in the backward of block.middle, in OverwriteBackward" in str(fault)
+
+
+def test_a_gradient_penalty_is_named_as_a_possible_source(device):
+    x = batch(device).requires_grad_()
+
+    def penalty(output):
+        return (0 * torch.autograd.grad(output.sum(), x, create_graph=True)[0]).square().sum().sqrt()
+
+    text = str(only_fault(nn.Linear(4, 4).to(device), x, loss=penalty))
+    assert ("create_graph=True" in text, "were finite" in text) == (True, False)
+
+
+def test_submodules_that_are_called_directly(device):
+    model = around(Apply(lambda _, x: x / 0), device)
+    with safeops.collect() as faults, safeops.watch(model):
+        model.forward(batch(device)).sum().backward()
+    assert [fields(fault, "module", "repeats") for fault in faults] == [("block.middle", 0)]
+
+
+def test_an_exception_that_the_caller_is_handling_gains_no_note(device):
+    model = Apply(lambda *_: None)
+    try:
+        raise KeyError
+    except KeyError as error:
+        assert faults_of(model, NAN * batch(device), loss=None) == []
+        handled = error
+    assert not hasattr(handled, "__notes__")
+
+
+def test_a_model_that_calls_itself(device):
+    model = Apply(lambda self, x, depth: self.spoil(self(x, depth - 1)).clone() if depth else x, spoil=spoils())
+    assert only_fault(model, batch(device), 1, loss=None).module == "spoil"
+    model = Apply(lambda self, x, depth: self(x, depth - 1) / 0 if depth else x)
+    assert only_fault(model, batch(device), 1, loss=None).module == ""
+
+
+def test_a_pass_after_an_interrupted_one(device):
+    def forward(self, x, interrupts):
+        if interrupts:
+            raise KeyboardInterrupt
+        return self.spoil(x)
+
+    model = Apply(forward, spoil=spoils())
+    with safeops.collect() as faults, safeops.watch(model):
+        with pytest.raises(KeyboardInterrupt):
+            model(batch(device), True)
+        model(batch(device), False)
+    assert [fault.module for fault in faults] == ["spoil"]
+
+
+def test_a_lazy_module_that_is_never_called(device):
+    model = Apply(lambda _, x: planted(x, (0, 0), -INF), spare=nn.LazyBatchNorm1d())
+    assert faults_of(model, batch(device), loss=None) == []
+
+
+def test_empty_tensors_and_unusual_dtypes(device):
+    x = batch(device)
+    for each in (x[:0], x[0, 0], x.to(torch.float8_e5m2), x.to(torch.float8_e4m3fnuz), x.cfloat().conj()):
+        assert faults_of(Apply(lambda _, x: x.clone()), each, loss=None) == []
 
 
 def test_a_nan_that_is_masked_out_of_the_output_but_not_of_a_gradient(device):
@@ -331,7 +407,7 @@ def test_a_block_that_never_ends_fails_the_process():
         model = torch.nn.Linear(1, 1)
         block = safeops.watch(model)
         block.__enter__()
-        model(torch.tensor([float("nan")]))
+        torch.compile(lambda x: model(x), backend="eager")(torch.tensor([float("nan")]))  # the first use of Dynamo
     """)
     assert (result.returncode, "watch: input[0] is nan" in result.stderr) == (1, True)
 
@@ -361,6 +437,15 @@ def test_a_scaler(device):
         assert caught.value.phase == phase
 
 
+def test_the_scaler_of_an_inner_block(device):
+    model, scaler = nn.Linear(4, 4).to(device), torch.amp.GradScaler(device)
+    with safeops.watch(model):
+        with safeops.watch(model, scaler=scaler):
+            (INF * model(batch(device))).sum().backward()
+        (INF * model(batch(device))).sum().backward()
+        assert fields(pending(), "phase", "repeats") == ("backward", 0)
+
+
 def test_it_changes_nothing_and_leaves_nothing(device):
     model, x = around(nn.ReLU(inplace=True), device), batch(device)
     twin = copy.deepcopy(model)
@@ -388,6 +473,20 @@ def test_it_keeps_no_activation(device):
             assert seen[0]() is None
     finally:
         gc.enable()
+
+
+def test_a_long_block_does_not_grow(device):
+    model = around(nn.Tanh(), device)
+
+    def records_after(steps):
+        for _ in range(steps):
+            model(batch(device)).sum().backward()
+        gc.collect()
+        return sum(type(each) is records.ModuleCall and each.module.module() is model for each in gc.get_objects())
+
+    with pytest.MonkeyPatch.context() as patch, safeops.watch(model):
+        patch.setattr(block, "_MOST_PASSES", 2)
+        assert 0 < records_after(12) <= 3
 
 
 def test_a_compiled_model_runs_eagerly_inside(device):

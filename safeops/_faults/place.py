@@ -80,14 +80,28 @@ def current_place() -> Place:
     return _from_origin(Place(line, user_line, module))
 
 
-def nearest_line() -> Line | None:
-    """The current place's `line`, without the cost of the rest."""
-    frame: FrameType | None = sys._getframe(1)
+def nearest_line(skipped: int = 0) -> Line | None:
+    """The current place's `line`, without the cost of the rest. The last `skipped` calls are known to be internal."""
+    frame: FrameType | None = sys._getframe(1 + skipped)
     while frame is not None and _origin(frame.f_code.co_filename) is _Origin.INTERNAL:
         frame = frame.f_back
     if frame is None or frame.f_code.co_filename == threading.__file__:
         return replica.origin and replica.origin.line
     return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def times_running(module: Module) -> int:
+    """On this thread."""
+    return sum(call.f_locals["self"] is module for call in _walk_stack()[2])
+
+
+def error_leaving(module: Module) -> BaseException | None:
+    """In an `always_call` hook, what the module raised. Not an exception that its caller is handling."""
+    _, error, traceback = sys.exc_info()
+    frame = traceback.tb_frame if traceback else None
+    return (
+        error if frame and frame.f_code is _torch_internals.MODULE_CALL and frame.f_locals["self"] is module else None
+    )
 
 
 def is_users(line: Line) -> bool:

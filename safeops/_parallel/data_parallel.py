@@ -69,8 +69,10 @@ class DataParallel(torch.nn.DataParallel[_Module]):
             warn_if_out_of_step(_nested.named_arguments(self.module, inputs, kwargs), self.dim)
         if not are_cpus(device_ids):
             return super().scatter(inputs, kwargs, device_ids)
-        shares = split_on_cpu((inputs, kwargs or {}), len(device_ids) if inputs or kwargs else 1, self.dim)
-        return tuple(args for args, _ in shares), tuple(keywords for _, keywords in shares)
+        # As in stock, each is split alone: a short batch leaves a replica with only the keywords.
+        args, keywords = (split_on_cpu(part, len(device_ids), self.dim) if part else () for part in (inputs, kwargs))
+        missing = len(args) - len(keywords)
+        return (*args, *[()] * -missing), (*keywords, *({} for _ in range(missing)))
 
     def replicate(self, module: _Module, device_ids: Sequence[Any]) -> list[Any]:
         if not are_cpus(device_ids):

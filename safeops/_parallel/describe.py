@@ -6,6 +6,8 @@ import reprlib
 
 from torch import Tensor
 
+MOST_KEYS = 32  # a larger dict is data, such as a vocabulary
+
 
 def is_array(value: object) -> bool:
     """NumPy's, or anything like it, which torch hands to each replica whole."""
@@ -27,6 +29,6 @@ def describe(value: object) -> str:
         return repr(value)
     if isinstance(value, str):
         return reprlib.repr(value)
-    if isinstance(value, dict):
+    if isinstance(value, dict) and len(value) <= MOST_KEYS:
         return f"{kind} with keys {list(value)}"
-    return f"{kind} of length {len(value)}" if isinstance(value, (list, tuple, set, range)) else kind
+    return f"{kind} of length {len(value)}" if isinstance(value, (list, tuple, dict, set, range)) else kind

@@ -148,7 +148,7 @@ class _ReplicaScan(NamedTuple):
     replica: int
 
     def explain(self, raw: RawFault) -> Finding:
-        return Finding.in_replica(self.scan.explain(raw), self.replica)
+        return self.scan.explain(raw).in_replica(self.replica)
 
 
 def _scan(tensor: Tensor, path: str, replica: int, check: Check) -> None:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from safeops import _nested
 from safeops._faults import place
 from safeops._faults.errors import SafeOpsError, add_note
-from safeops._parallel.describe import describe
+from safeops._parallel.describe import MOST_KEYS, describe
 
 _MOST_PARTS = 8  # of one container, in a note
 
@@ -87,10 +87,10 @@ def _outline(arguments: dict[str, Any]) -> list[tuple[str, str]]:
     lines = []
     for path, value in arguments.items():
         parts = _nested.parts(value) if isinstance(value, (tuple, list, dict)) else []
-        has_tensors = bool(parts) and next(_nested.tensors_in(value, ""), None) is not None
-        if not (isinstance(value, dict) and parts):
+        has_tensors = bool(parts) and bool(_nested.tensors_in(value, ""))
+        if not (isinstance(value, dict) and 0 < len(parts) <= MOST_KEYS):
             lines.append((path, describe(value)))
         if isinstance(value, dict) or has_tensors:
-            shown = parts if isinstance(value, dict) else parts[:_MOST_PARTS]
+            shown = parts[: MOST_KEYS if isinstance(value, dict) else _MOST_PARTS]
             lines += _outline({path + step: part for step, part in shown})
     return lines

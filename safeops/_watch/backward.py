@@ -10,35 +10,31 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.autograd.function import FunctionCtx
 from torch.nn import Module
 
 from safeops import _torch_internals
-from safeops._faults.place import ModuleName
 from safeops._torch_internals import own_parameters
 from safeops._watch.probes import Prober
-from safeops._watch.records import Crossing, ModuleCall, Segment, clock
+from safeops._watch.records import Crossing, Label, ModuleCall, Segment, clock
 
 _Named = Sequence[tuple[str, Tensor]]
+_Gradients = Sequence[Tensor | None]
+# A slot among the gradients that a hook is given, the segment that it goes to (None: it leaves the model), and a name.
+_Edge = tuple[int, Segment | None, str]
 _PASSED_ON = "grad_input"
-
-
-class _Edge(NamedTuple):
-    slot: int  # among the gradients that the hook is given
-    source: Segment | None
-    target: Segment | None  # None: it leaves the model
-    name: str
 
 
 class GradientRecorder:
     """A node's metadata holds its segment, or else, if it is outside the model, a name for each of its outputs."""
 
-    def __init__(self, model: Module, suspect: Callable[[Crossing], None]) -> None:
+    def __init__(self, parameters: _Named, suspect: Callable[[Crossing], None]) -> None:
         self._suspect = suspect
         self._key = object()
-        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._names = {id(parameter): f"{name}.grad" for name, parameter in parameters}
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._prober = Prober()
 
@@ -51,33 +47,28 @@ class GradientRecorder:
         host = self._running_segment()
         return host.call if host else None
 
-    def note_replica(self, replica: Module, name: ModuleName) -> None:
-        for path, module in replica.named_modules(prefix=name.path or ""):
+    def note_replica(self, replica: Module, label: Label) -> None:
+        for path, module in replica.named_modules(prefix=label.path):
             for own_name, tensor in own_parameters(module):
                 self._mark_outside(f"{path}.{own_name}".lstrip("."), tensor)
 
-    def enter(self, call: ModuleCall, module: Module, inputs: _Named) -> None:
-        if call.parent:
-            self._claim(call.parent, module, inputs)
-            return
+    def begin_pass(self, inputs: _Named) -> None:
         self._prober.forget()
         for name, tensor in inputs:
             self._mark_outside(name, tensor)
 
-    def leave(self, call: ModuleCall, module: Module, outputs: _Named, is_outermost: bool) -> None:
-        self._claim(call, module, outputs)
-        if not is_outermost:
-            return
+    def end_pass(self, call: ModuleCall, outputs: _Named) -> None:
         source = self._running_segment() if call.is_recomputed else None
         for name, tensor in outputs:
             node = tensor.grad_fn
             if node is not None and isinstance(segment := node.metadata.get(self._key), Segment):  # type: ignore[attr-defined]
-                edge = _Edge(tensor.output_nr, source, segment, _PASSED_ON if source else f"grad_{name}")
-                segment.handles.append(node.register_prehook(functools.partial(self._cross, (edge,))))
+                edge = (tensor.output_nr, segment, _PASSED_ON if source else f"grad_{name}")
+                segment.handles.append(node.register_prehook(functools.partial(self._cross, source, (edge,))))
 
-    def see_total(self, name: str, gradient: Tensor) -> None:
+    def see_parameter(self, name: str, gradient: Tensor | None) -> None:
         """A parameter's whole gradient, which also has what the loss adds directly."""
-        self._cross((_Edge(0, None, None, f"{name}.grad"),), (gradient,))
+        if gradient is not None and (probe := self._prober.probe(gradient)) and not probe.has_left:
+            self._suspect(Crossing(None, f"{name}.grad", probe, next(clock)))
 
     def _running_segment(self) -> Segment | None:
         """During a checkpoint's recomputation, the segment that holds the checkpoint."""
@@ -92,54 +83,68 @@ class GradientRecorder:
             if (base := _torch_internals.node_of_base(tensor)) is not None:
                 base.metadata.setdefault(self._key, {})  # an in-place change of the view goes straight to it
 
-    def _claim(self, call: ModuleCall, module: Module, tensors: _Named) -> None:
+    def claim(self, call: ModuleCall, module: Module, tensors: _Named) -> None:
         key = self._key
         for _, tensor in tensors:
             first: Any = tensor.grad_fn
-            if first is None or key in first.metadata:
+            if first is None or key in (metadata := first.metadata):
                 continue
-            segment = first.metadata[key] = Segment(call)
+            segment = metadata[key] = Segment(call)
             self._segments.add(segment)
+            segment.operations.append(first.name())
             unvisited = [first]
             while unvisited:
                 node = unvisited.pop()
-                segment.operations.append(node.name())
-                edges = []
+                edges: list[_Edge] = []
                 for slot, (following, number) in enumerate(node.next_functions):
                     if following is None:
                         continue
-                    if following.name() == "torch::autograd::AccumulateGrad":
-                        edges.append(self._edge_to_leaf(slot, segment, module, following.variable))
-                    elif (owner := following.metadata.get(key)) is None:
-                        following.metadata[key] = segment
+                    if (operation := following.name()) == "torch::autograd::AccumulateGrad":
+                        name = self._names.get(id(leaf := following.variable))
+                        edges.append((slot, None, name) if name else self._edge_to_leaf(slot, call, module, leaf))
+                    elif (owner := (metadata := following.metadata).get(key)) is None:
+                        metadata[key] = segment
+                        segment.operations.append(operation)
                         unvisited.append(following)
                     elif isinstance(owner, dict):
-                        edges.append(
-                            _Edge(slot, segment, None, f"{owner[number]}.grad" if number in owner else _PASSED_ON)
-                        )
+                        edges.append((slot, None, f"{owner[number]}.grad" if number in owner else _PASSED_ON))
                     elif owner is not segment:
-                        edges.append(_Edge(slot, segment, owner, _PASSED_ON))
+                        edges.append((slot, owner, _PASSED_ON))
+                if node is first:
+                    if not isinstance(node, FunctionCtx):  # which may write over the gradients that it is given
+                        segment.handles.append(node.register_hook(functools.partial(self._after_first, segment, edges)))
+                        continue
+                    segment.handles.append(first.register_prehook(functools.partial(self._see_totals, segment)))
                 if edges:
-                    segment.handles.append(node.register_hook(functools.partial(self._cross, edges)))
+                    segment.handles.append(node.register_hook(functools.partial(self._cross, segment, edges)))
 
-    def _edge_to_leaf(self, slot: int, segment: Segment, module: Module, leaf: Tensor) -> _Edge:
-        call = segment.call
-        name = self._names.get(id(leaf))
-        if name is None:  # FSDP swaps parameters for a pass, and a lazy module makes them in it
-            own_name = next((own_name for own_name, tensor in own_parameters(module) if tensor is leaf), None)
-            name = own_name and f"{call.module.path}.{own_name}".lstrip(".")
-        if name:
-            return _Edge(slot, segment, None, f"{name}.grad")
+    def _edge_to_leaf(self, slot: int, call: ModuleCall, module: Module, leaf: Tensor) -> _Edge:
+        for name, tensor in own_parameters(module):  # FSDP swaps parameters for a pass
+            if tensor is leaf:
+                return slot, None, f"{call.module.path}.{name}.grad".lstrip(".")
         # A reentrant checkpoint recomputes from detached inputs, and hands their gradients on itself.
-        return _Edge(slot, segment, self._running_segment(), _PASSED_ON)
+        return slot, self._running_segment(), _PASSED_ON
 
-    def _cross(self, edges: Sequence[_Edge], gradients: Sequence[Tensor | None], *_: object) -> None:
-        for edge in edges:
-            gradient = gradients[edge.slot]
+    def _after_first(self, segment: Segment, edges: Sequence[_Edge], made: _Gradients, given: _Gradients) -> None:
+        self._see_totals(segment, given)
+        if edges:
+            self._cross(segment, edges, made)
+
+    def _see_totals(self, segment: Segment, gradients: _Gradients) -> None:
+        if is_grad_enabled():
+            segment.has_second_derivative = True
+        for gradient in gradients:
+            if gradient is not None and (probe := self._prober.probe(gradient)):
+                segment.totals.append(Crossing(None, "grad_output", probe, next(clock)))
+
+    def _cross(self, source: Segment | None, edges: Sequence[_Edge], gradients: _Gradients, _: object = None) -> None:
+        for slot, target, name in edges:
+            gradient = gradients[slot]
             if gradient is None or (probe := self._prober.probe(gradient)) is None:
                 continue
-            crossing = Crossing(edge.source, edge.name, probe, next(clock))
-            if edge.target is None:
+            crossing = Crossing(source, name, probe, next(clock))
+            if target is None:
+                probe.has_left = True
                 self._suspect(crossing)
-            elif probe.finding or probe.is_queued:
-                edge.target.arrivals.append(crossing)
+            else:
+                target.arrivals.append(crossing)

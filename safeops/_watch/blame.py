@@ -8,12 +8,13 @@ from typing import NamedTuple
 from safeops._faults.fault import Fault, subscript
 from safeops._faults.finding import Finding, Site
 from safeops._faults.ledger import Destination
-from safeops._faults.place import ModuleName, Place
+from safeops._faults.place import Place
 from safeops._watch.probes import Probe
-from safeops._watch.records import Crossing, ModuleCall, Sighting, Suspect
+from safeops._watch.records import Crossing, Label, ModuleCall, Sighting, Suspect
 
 _MOST_NAMED = 4
-Cause = tuple[Destination, ModuleName | None, str, str]  # the last two: phase and argument
+_TWICE = "or, after create_graph=True, in a second derivative or a loss on a gradient, which watch does not follow"
+Cause = tuple[Destination, Label | None, str, str]  # the last two: phase and argument
 
 
 class _Birth(NamedTuple):
@@ -24,7 +25,7 @@ class _Birth(NamedTuple):
     is_from_outside: bool = False  # of the model
 
 
-def faults_of(suspects: Sequence[Suspect], model: ModuleName, causes: set[Cause]) -> list[tuple[Fault, Destination]]:
+def faults_of(suspects: Sequence[Suspect], model: Label, causes: set[Cause]) -> list[tuple[Fault, Destination]]:
     """One fault for each cause. The suspects are in order of time. `causes` holds those known, and gains the rest."""
     faults: dict[Cause, tuple[Fault, Destination]] = {}
     explained: set[ModuleCall] = set()  # the passes that have their report
@@ -36,8 +37,12 @@ def faults_of(suspects: Sequence[Suspect], model: ModuleName, causes: set[Cause]
             birth = _behind_gradient(subject) if subject.probe.finding and root not in explained else None
         if birth is None:
             continue
-        if root:
-            explained.add(root)
+        # Submodules that are called directly are each a pass, and a gradient runs through all of them.
+        birth_root = birth.call and birth.call.root
+        is_explained = isinstance(subject, Crossing) and birth_root in explained
+        explained.update(filter(None, (root, birth_root)))
+        if is_explained:
+            continue
         cause = (destination, birth.call.module if birth.call else None, birth.phase, birth.sighting.name)
         if cause in faults:
             faults[cause][0].repeats += isinstance(subject, ModuleCall) or not birth.is_from_outside
@@ -168,7 +173,7 @@ def _behind_gradient(harmed: Crossing) -> _Birth:
     if segment is None:
         note = "no module's backward made it: look at the loss's own use of this parameter, such as a penalty"
         return _Birth(None, "backward", Sighting(harmed.name, harmed.probe), (note,), True)
-    while arrivals := [each for each in segment.arrivals if each.probe.finding and each.time < crossing.time]:
+    while arrivals := _bad_before(crossing, segment.arrivals):
         # An output's gradient looks as if it came from outside even if the model's own loss sent it.
         crossing = max(arrivals, key=lambda each: (each.source is not None, each.time))
         if crossing.source is None:
@@ -189,26 +194,36 @@ def _behind_gradient(harmed: Crossing) -> _Birth:
         if crossing.source is None:
             note = "this gradient was bad before it entered the model: look at the loss"
             birth = _Birth(call, "backward", sighting, (note, *_masks_returned(call)), True)
+        elif totals := _bad_before(crossing, segment.totals):
+            note = (
+                f"this gradient was bad before it reached {_name(call)}, and no module's backward made it: look at a "
+                "loss or a hook that uses this intermediate value, or at an overflow where its gradients are summed"
+            )
+            crossing = totals[-1]
+            birth = _Birth(call, "backward", Sighting(crossing.name, crossing.probe), (note,))
         else:
             note = f"born in the backward of {_name(call)}, in {_listed(list(dict.fromkeys(segment.operations)), 'or')}"
-            birth = _Birth(
-                call, "backward", sighting, (note, "the gradients it was given were finite", *_masks_given(call))
-            )
+            given_note = _TWICE if segment.has_second_derivative else "the gradients it was given were finite"
+            birth = _Birth(call, "backward", sighting, (note, given_note, *_masks_given(call)))
     return birth if crossing is harmed and birth.phase == "backward" else birth._replace(notes=(*birth.notes, reached))
+
+
+def _bad_before(crossing: Crossing, others: list[Crossing]) -> list[Crossing]:
+    return [each for each in others if each.probe.finding and each.time < crossing.time]
 
 
 def _masks_returned(call: ModuleCall) -> list[str]:
     return [f"the model returned {_shown(each, each.probe.finding)}" for each in call.outputs if each.probe.finding]
 
 
-def _fault(birth: _Birth, model: ModuleName) -> Fault:
+def _fault(birth: _Birth, model: Label) -> Fault:
     call, (name, probe) = birth.call, birth.sighting
     finding = probe.harm() if birth.phase == "forward" else probe.finding
     assert finding is not None
     finding = finding._replace(argument=name + finding.argument, notes=(*birth.notes, *finding.notes))
-    place = Place(call.line, call.user_line, call.module) if call else Place(None, None, model)
+    place = Place(call.line, call.user_line, call.module.described()) if call else Place(None, None, model.described())
     site = Site("watch", finding.argument, birth.phase, place, probe.device)
-    return Fault(site, Finding.in_replica(finding, call.replica if call else None), probe.ticket)
+    return Fault(site, finding.in_replica(call.replica if call else None), probe.ticket)
 
 
 def _name(call: ModuleCall) -> str:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from safeops import _torch_internals
-from safeops._faults import ledger, place
+from safeops._faults import ledger
 from safeops._faults.blocks import check, settle
 from safeops._faults.channel import channel
 from safeops._faults.settings import settings
 from safeops._watch import blame, probes
 from safeops._watch.backward import GradientRecorder
 from safeops._watch.forward import ForwardRecorder
-from safeops._watch.records import Crossing, ModuleCall, Suspect
+from safeops._watch.records import Crossing, Label, ModuleCall, Suspect
 
 # A loop with no optimizer never waits by itself, and would keep the record of every pass.
 _MOST_PASSES = 64
@@ -52,10 +54,15 @@ def is_watched(module: Module) -> bool:
 @contextlib.contextmanager
 def _watching(model: Module, scaler: torch.amp.GradScaler | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # compiled code has no module boundaries
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if not any(each.model is model for each in _open):
-            _Watch(model, scaler).open(stack)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code has no module boundaries
+        watch = next((each for each in _open if each.model is model), None)
+        if watch is None:
+            watch = _Watch(model)
+            watch.open(stack)
+        if scaler is not None:
+            watch.scalers.append(scaler)
+            stack.callback(watch.scalers.remove, scaler)
+        stack.callback(settle)
         yield
     check()  # not while another exception is on its way out: the fault then stays pending
 
@@ -67,7 +74,7 @@ class _Hook:
         self._function = function
 
     def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._function and not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if not is_compiling() and self._function and not _torch_internals.is_jit_tracing():
             self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,9 +82,10 @@ class _Hook:
 
 
 class _Watch:
-    def __init__(self, model: Module, scaler: torch.amp.GradScaler | None) -> None:
-        self.model, self._scaler = model, scaler
-        self.modules = {module: _name(path, module, model) for path, module in model.named_modules()}
+    def __init__(self, model: Module) -> None:
+        self.model = model
+        self.scalers: list[torch.amp.GradScaler] = []  # of each block that is open on this model
+        self.modules = {module: _label(path, module, model) for path, module in model.named_modules()}
         self._suspects: list[Suspect] = []
         self._passes = 0
         self._causes: set[blame.Cause] = set()  # found since the user last asked
@@ -88,36 +96,36 @@ class _Watch:
         _open.append(self)
         stack.callback(_open.remove, self)
         ledger.watches.append(self._before_wait)
-        stack.callback(self._close)
-        gradients = GradientRecorder(self.model, self._suspect)
+        handles: list[RemovableHandle] = []
+        stack.callback(self._close, handles)
+        parameters = list(self.model.named_parameters())
+        gradients = GradientRecorder(parameters, self._suspect)
         stack.callback(gradients.close)
-        forward = ForwardRecorder(self.model, gradients, self._suspect)
-        leave = _Hook(lambda module, _, output: forward.leave(module, output))
-        for module, name in self.modules.items():
+        forward = ForwardRecorder(self.model, gradients, self._before_pass, self._suspect)
+        leave = _Hook(forward.leave)
+        for module, label in self.modules.items():
             if isinstance(module, torch.jit.ScriptModule):  # takes no hooks, so it counts as its caller's code
                 continue
             # Innermost on both sides, where FSDP has the parameters gathered.
-            enter = _Hook(functools.partial(self._enter, forward, name))
-            stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(leave, prepend=True, always_call=True))
-        for path, parameter in self.model.named_parameters():
+            enter = _Hook(functools.partial(forward.enter, label))
+            handles.append(module.register_forward_pre_hook(enter, with_kwargs=True))
+            handles.append(module.register_forward_hook(leave, prepend=True, always_call=True))
+        for path, parameter in parameters:
             if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
-                stack.enter_context(parameter.register_hook(_Hook(functools.partial(gradients.see_total, path))))
+                handles.append(parameter.register_hook(_Hook(functools.partial(gradients.see_parameter, path))))
 
-    def _close(self) -> None:
-        try:
-            settle()
-        finally:
-            ledger.watches[:] = [other for other in ledger.watches if other != self._before_wait]
+    def _close(self, handles: list[RemovableHandle]) -> None:
+        ledger.watches[:] = [other for other in ledger.watches if other != self._before_wait]
+        for handle in handles:
+            handle.remove()
 
-    def _enter(self, forward: ForwardRecorder, name: place.ModuleName, *call: Any) -> None:
+    def _before_pass(self) -> None:
         if self._passes >= _MOST_PASSES:
             conclude = self._before_wait(is_interim=True)
             try:
                 channel.wait()
             finally:
                 conclude()
-        forward.enter(name, *call)
 
     def _suspect(self, subject: ModuleCall | Crossing) -> None:
         destination = len(ledger.collectors) or ("warn" if settings.on_fault == "warn" else "defer")
@@ -142,9 +150,9 @@ class _Watch:
         ledger.file(blame.faults_of(suspects, self.modules[self.model], causes))
 
     def _may_overflow(self) -> bool:
-        return self._scaler is not None and self._scaler.is_enabled() and self._scaler.get_scale() >= _HOPELESS_SCALE
+        return any(scaler.is_enabled() and scaler.get_scale() >= _HOPELESS_SCALE for scaler in self.scalers)
 
 
-def _name(path: str, module: Module, model: Module) -> place.ModuleName:
-    shown = ".".join(part for part in path.split(".") if part not in _torch_internals.WRAPPER_ATTRIBUTES)
-    return place.ModuleName(shown, place.describe(module), type(model).__name__)
+def _label(path: str, module: Module, model: Module) -> Label:
+    path = ".".join(part for part in path.split(".") if part not in _torch_internals.WRAPPER_ATTRIBUTES)
+    return Label(path, weakref.ref(module), type(model).__name__)

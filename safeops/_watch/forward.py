@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import DataParallel, Module
 
 from safeops import _nested, _torch_internals
 from safeops._faults import place
 from safeops._faults.channel import channel
 from safeops._faults.errors import add_note
-from safeops._torch_internals import is_replica, own_buffers, own_parameters
+from safeops._torch_internals import in_backward, is_replica, own_buffers, own_parameters
 from safeops._watch import blame, probes
 from safeops._watch.backward import GradientRecorder
-from safeops._watch.records import ModuleCall, Sighting
+from safeops._watch.records import Label, ModuleCall, Sighting
 
 _NOTE = "The module that raised this had been handed a NaN or +inf:"
+# Between enter() and a module's caller, at the least: itself, its hook, and two of torch's.
+_INTERNAL_CALLS = 4
 
 
-class _Running(NamedTuple):
-    module: Module
-    call: ModuleCall
-    prober: probes.Prober
-    called: set[int]  # the ids of the modules that it has called
+class _Running:
+    __slots__ = ("call", "called", "module", "prober")
+
+    def __init__(self, module: Module, call: ModuleCall, prober: probes.Prober) -> None:
+        self.module, self.call, self.prober = module, call, prober
+        self.called: set[int] = set()  # the ids of the modules that it has called
+
+    def sight(self, tensors: list[tuple[str, Tensor]], prefix: str = "", may_be_mask: bool = True) -> list[Sighting]:
+        sightings = []
+        for name, tensor in tensors:
+            if probe := self.prober.probe(tensor, may_be_mask):
+                sightings.append(Sighting(prefix + name, probe))
+        return sightings
 
 
 class _Stack(threading.local):
@@ -37,70 +45,76 @@ class _Stack(threading.local):
 
 
 class ForwardRecorder:
-    def __init__(self, model: Module, gradients: GradientRecorder, suspect: Callable[[ModuleCall], None]) -> None:
-        self._model, self._gradients, self._suspect = model, gradients, suspect
+    def __init__(
+        self,
+        model: Module,
+        gradients: GradientRecorder,
+        before_pass: Callable[[], None],
+        suspect: Callable[[ModuleCall], None],
+    ) -> None:
+        self._model, self._gradients, self._before_pass, self._suspect = model, gradients, before_pass, suspect
         self._stack = _Stack()
         self._data_parallel: _Running | None = None  # the caller of replicas, which run on other threads
 
-    def enter(self, name: place.ModuleName, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        running = self._stack.running
-        if module is self._model and not _torch_internals.in_backward():
+    def enter(self, label: Label, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        running, is_recomputed, is_copy = self._stack.running, in_backward(), is_replica(module)
+        if module is self._model and running and not is_recomputed and place.times_running(module) < 2:
             running.clear()  # a KeyboardInterrupt skips leave()
-        outer = running[-1] if running else self._data_parallel if is_replica(module) else None
-        call = self._new_call(name, outer)
+        outer = running[-1] if running else self._data_parallel if is_copy else None
+        parent = outer.call if outer else self._gradients.running_call() if is_recomputed else None
+        inputs = _nested.tensor_arguments(module, args, kwargs)
+        replica, thread = place.replica.number, threading.get_ident()
+        if parent:
+            line = place.nearest_line(_INTERNAL_CALLS) or parent.line
+            call = ModuleCall(
+                label, parent, line, parent.replica if replica is None else replica, thread, is_recomputed
+            )
+            if not is_recomputed:
+                parent.children.append(call)
+        else:
+            self._before_pass()
+            here = place.current_place()
+            call = ModuleCall(label, None, here.line, replica, thread, is_recomputed)
+            call.root_user_line = here.user_line
         if outer:
             outer.called.add(id(module))
-        this = _Running(module, call, running[-1].prober if running else probes.Prober(), set())
-        if is_replica(module) and not (running and is_replica(running[-1].module)):
-            self._gradients.note_replica(module, name)
+        if is_copy and not (running and is_replica(running[-1].module)):
+            self._gradients.note_replica(module, label)
+        this = _Running(module, call, running[-1].prober if running else probes.Prober())
         running.append(this)
-        if isinstance(module, torch.nn.DataParallel):
+        if isinstance(module, DataParallel):
             self._data_parallel = this
-        named = _nested.named_arguments(module, args, kwargs)
-        inputs = [pair for path, value in named.items() for pair in _nested.tensors_in(value, path)]
-        self._gradients.enter(call, module, inputs)
-        if not call.is_recomputed:
-            call.inputs = _sight(this, inputs)
-            call.state = _sight(this, own_buffers(module))  # now, since forward may write to them
+        if parent:
+            self._gradients.claim(parent, module, inputs)
+        else:
+            self._gradients.begin_pass(inputs)
+        if not is_recomputed:
+            call.inputs = this.sight(inputs)
+            if buffers := own_buffers(module):  # now, since forward may write to them
+                call.state = this.sight(buffers)
 
-    def leave(self, module: Module, output: object) -> None:
+    def leave(self, module: Module, _: object, output: object) -> None:
         running = self._stack.running
         if not running or running[-1].module is not module:  # an earlier hook raised, or the watch began mid-call
             return
         this = running.pop()
         call = this.call
+        has_replicas = False  # with their own copies of the state
         if this is self._data_parallel:
-            self._data_parallel = None
-        outputs = list(_nested.tensors_in(output, "output"))
-        self._gradients.leave(
-            call, module, outputs, is_outermost=not running and (call.is_recomputed or not call.parent)
-        )
+            self._data_parallel, has_replicas = None, len(module.device_ids) > 1  # type: ignore[arg-type]
+        outputs = _nested.tensors_in(output, "output")
+        self._gradients.claim(call, module, outputs)
+        if not running and (call.is_recomputed or not call.parent):
+            self._gradients.end_pass(call, outputs)
         if call.is_recomputed:
             return
-        if output is None and (error := sys.exc_info()[1]):
+        if output is None and (error := place.error_leaving(module)):
             _note_birthplace(error, call)
-        call.outputs = _sight(this, outputs)
-        sightings = call.outputs + [each for child in call.children for each in child.inputs]
-        has_replicas = isinstance(module, torch.nn.DataParallel) and len(module.device_ids) > 1  # with their own copies
-        if not has_replicas and any(each.probe.is_queued or each.probe.finding for each in sightings):
+        call.outputs = this.sight(outputs)
+        if not has_replicas and (call.outputs or (call.children and any(child.inputs for child in call.children))):
             call.state += _state_used(this, module)
         if call.parent is None:
             self._suspect(call)
-
-    def _new_call(self, name: place.ModuleName, outer: _Running | None) -> ModuleCall:
-        is_recomputed = _torch_internals.in_backward()
-        parent = outer.call if outer else self._gradients.running_call() if is_recomputed else None
-        if parent:
-            line, user_line = place.nearest_line() or parent.line, None
-            if line and not place.is_users(line):
-                user_line = parent.line if parent.line and place.is_users(parent.line) else parent.user_line
-        else:
-            line, user_line, _, _ = place.current_place()
-        replica = parent.replica if parent and place.replica.number is None else place.replica.number
-        call = ModuleCall(name, parent, line, user_line, replica, threading.get_ident(), is_recomputed)
-        if parent and not is_recomputed:
-            parent.children.append(call)
-        return call
 
 
 def _note_birthplace(error: BaseException, call: ModuleCall) -> None:
@@ -113,18 +127,12 @@ def _note_birthplace(error: BaseException, call: ModuleCall) -> None:
             add_note(error, f"{_NOTE}\n{fault.to_error()}")
 
 
-def _sight(
-    this: _Running, tensors: Iterable[tuple[str, Tensor]], prefix: str = "", may_be_mask: bool = True
-) -> list[Sighting]:
-    probed = ((name, this.prober.probe(tensor, may_be_mask)) for name, tensor in tensors)
-    return [Sighting(prefix + name, probe) for name, probe in probed if probe]
-
-
-def _state_used(this: _Running, module: Module, prefix: str = "") -> Iterator[Sighting]:
+def _state_used(this: _Running, module: Module, prefix: str = "") -> list[Sighting]:
     """Its parameters, and the state of children that it did not call: MultiheadAttention reads `out_proj.weight`."""
-    yield from _sight(this, own_parameters(module), prefix, may_be_mask=False)
+    sightings = this.sight(own_parameters(module), prefix, may_be_mask=False)
     if prefix:
-        yield from _sight(this, own_buffers(module), prefix)
+        sightings += this.sight(own_buffers(module), prefix)
     for name, child in _torch_internals.children(module).items():
         if child is not None and id(child) not in this.called:
-            yield from _state_used(this, child, f"{prefix}{name}.")
+            sightings += _state_used(this, child, f"{prefix}{name}.")
+    return sightings
