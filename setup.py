@@ -19,6 +19,15 @@ else:
     except ToolkitError as error:
         sys.exit(f"safeops: {error}. SAFEOPS_CUDA=0 builds for the CPU alone.")
 
+    import torch
+
+    if toolkit is None and "SAFEOPS_CUDA" not in os.environ and torch.cuda.is_available():
+        # pip hides a build's output unless it fails.
+        sys.exit(
+            "safeops: this torch sees a GPU, but no CUDA toolkit was found. Install one or set CUDA_HOME; "
+            "SAFEOPS_CUDA=0 builds for the CPU alone."
+        )
+
     from build_support.extension import Build, extension
 
     setup(

@@ -59,6 +59,7 @@ class Build(BuildExtension):
             _announce(f"building for the CPU only ({reason}); CUDA tensors will be refused")
             objects = cpu_objects()
         module.extra_objects = [str(path) for path in objects]
+        self.force = True  # setuptools does not see that an object has changed
         super().build_extensions()
 
 

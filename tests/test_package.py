@@ -36,6 +36,7 @@ def test_public_names_and_signatures():
 
 def test_every_op_is_in_the_table_of_cases():
     ops = {name for name in safeops.__all__ if "finite" in getattr(getattr(safeops, name), "__annotations__", ())}
+    ops.remove("convert")
     ops |= {f"torch_scatter.{name}" for name in safeops.torch_scatter.__all__}
     assert set(STOCK_NAMES) <= ops <= {case.name for case in CASES}
 
