@@ -21,7 +21,7 @@ else:
 
     import torch
 
-    if toolkit is None and "SAFEOPS_CUDA" not in os.environ and torch.cuda.is_available():
+    if toolkit is None and not os.environ.get("SAFEOPS_CUDA") and torch.cuda.is_available():
         # pip hides a build's output unless it fails.
         sys.exit(
             "safeops: this torch sees a GPU, but no CUDA toolkit was found. Install one or set CUDA_HOME; "

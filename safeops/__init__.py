@@ -1,7 +1,16 @@
 """Drop-in PyTorch indexing ops that say which index or value was wrong, and leave the GPU usable."""
 
-# _native comes first: it explains a missing torch or extension before another import trips over it.
-from safeops import _native, nn, parallel, torch_scatter  # noqa: F401
+try:
+    from safeops import _native  # noqa: F401  (first, since it explains a missing torch or extension)
+except Exception as _error:
+    from safeops import _info
+
+    # `safeops info` imports the package before its own code can run, and is needed most now.
+    if _info.is_the_command():
+        raise SystemExit(_info.main(failure=_error)) from None
+    raise
+
+from safeops import nn, parallel, torch_scatter
 from safeops._convert import convert, revert
 from safeops._faults import at_exit as _at_exit
 from safeops._faults import optimizers as _optimizers

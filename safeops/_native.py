@@ -2,22 +2,16 @@
 
 from typing import Any
 
-from safeops import _info, _loading
+from safeops import _loading
 
-try:
-    library: Any = _loading.load_extension()
+library: Any = _loading.load_extension()  # before torch is imported here: it explains a missing or old one
 
-    import torch
+import torch  # noqa: E402
 
-    from safeops._torch_internals import direct_caller  # fails if torch has dropped a private API
+from safeops._torch_internals import direct_caller  # noqa: E402
 
-    gather_into = direct_caller(torch.ops.safeops.gather_into)
-    scatter_into = direct_caller(torch.ops.safeops.scatter_into)
-    bag_into = direct_caller(torch.ops.safeops.bag_into)
-    scan_values = direct_caller(torch.ops.safeops.scan_values)
-    scan_indices = direct_caller(torch.ops.safeops.scan_indices)
-except Exception as error:
-    # `safeops info` imports the package before its own code can run, and is needed most now.
-    if _info.is_the_command():
-        raise SystemExit(_info.main(failure=error)) from None
-    raise
+gather_into = direct_caller(torch.ops.safeops.gather_into)
+scatter_into = direct_caller(torch.ops.safeops.scatter_into)
+bag_into = direct_caller(torch.ops.safeops.bag_into)
+scan_values = direct_caller(torch.ops.safeops.scan_values)
+scan_indices = direct_caller(torch.ops.safeops.scan_indices)

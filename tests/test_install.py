@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -83,6 +84,15 @@ def test_the_cuda_switch(monkeypatch):
         monkeypatch.setenv("SAFEOPS_CUDA", value)
         with pytest.raises(ToolkitError, match=message):
             chosen_toolkit()
+
+
+def test_beside_a_gpu_a_missing_toolkit_is_no_silent_cpu_build(monkeypatch):
+    monkeypatch.setattr("build_support.toolkit.find_toolkit", lambda: None)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    monkeypatch.delenv("SAFEOPS_CUDA", raising=False)
+    with pytest.raises(SystemExit, match="sees a GPU, but no CUDA toolkit"):
+        runpy.run_path(str(ROOT / "setup.py"))
 
 
 def test_the_build_refuses_an_old_torch_rather_than_replace_it(tmp_path):

@@ -1,5 +1,6 @@
 """What users rely on from one release to the next."""
 
+import ast
 import inspect
 import json
 import pickle
@@ -39,6 +40,19 @@ def test_every_op_is_in_the_table_of_cases():
     ops.remove("convert")
     ops |= {f"torch_scatter.{name}" for name in safeops.torch_scatter.__all__}
     assert set(STOCK_NAMES) <= ops <= {case.name for case in CASES}
+
+
+def test_imports_run_one_way():
+    layers = "_loading _torch_internals _native _nested _faults _ops _guard _watch _parallel parallel nn"
+    order = [*layers.split(), "torch_scatter", "_convert", "_run", "_demo", "_self_test", "_info", "__main__", "__init__"]
+    upward = []
+    for path in (ROOT / "safeops").rglob("*.py"):
+        own = path.relative_to(ROOT / "safeops").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "safeops":
+                targets = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                upward += [(own, name) for name in targets if name in order[order.index(own) + 1 :]]
+    assert upward == []
 
 
 def test_the_reference_is_stock():
