@@ -44,7 +44,17 @@ def test_every_op_is_in_the_table_of_cases():
 
 def test_imports_run_one_way():
     layers = "_loading _torch_internals _native _nested _faults _ops _guard _watch _parallel parallel nn"
-    order = [*layers.split(), "torch_scatter", "_convert", "_run", "_demo", "_self_test", "_info", "__main__", "__init__"]
+    order = [
+        *layers.split(),
+        "torch_scatter",
+        "_convert",
+        "_run",
+        "_demo",
+        "_self_test",
+        "_info",
+        "__main__",
+        "__init__",
+    ]
     upward = []
     for path in (ROOT / "safeops").rglob("*.py"):
         own = path.relative_to(ROOT / "safeops").parts[0].removesuffix(".py")

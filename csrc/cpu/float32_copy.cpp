@@ -1,25 +1,14 @@
 // Scatter with a reduction in a 16-bit dtype, through a float32 copy of the table.
 //
 // The copy has the table's layout at twice the size, so the table must have no gaps.
-#include <memory>
-
+#include "cpu/halves.h"
 #include "cpu/kernels.h"
-#include "cpu/updaters.h"
 
 namespace safeops::cpu {
 namespace {
 
-// Keeps the copy O(indices), and the two passes over it cheaper than a sort.
-constexpr int64_t kMostElementsPerUnit = 16;
 // Where the table falls into slabs, a thread copies about this much of it at a time.
 constexpr int64_t kSlabElements = 16 << 10;
-
-// From the first element of the table that the problem can reach to the last.
-int64_t span_of(const Problem& rows) {
-  int64_t last = (rows.rule.size - 1) * rows.indexed_stride + (rows.unit.elements - 1) * rows.unit.stride.table;
-  for (int axis = 0; axis < rows.rank; ++axis) last += (rows.axes[axis].size - 1) * rows.axes[axis].stride.table;
-  return last / rows.element_size + 1;
-}
 
 Problem onto(const Problem& rows, float* copy) {
   Problem wide = rows;
@@ -70,7 +59,7 @@ Findings reduce_as(const Job& job, const Problem& rows) {
   if (steps >= tasks && rows.axes[outer].stride.table >= step_span * rows.element_size) {
     const int64_t at_once = std::clamp<int64_t>(kSlabElements * sizeof(T) / rows.axes[outer].stride.table, 1, steps);
     const int64_t slab_span = span_of(slice(rows, outer, 0, at_once));
-    const std::unique_ptr<float[]> copies(new float[tasks * slab_span]);
+    const auto copies = new_scratch<float>(tasks * slab_span);
     return gather_findings(tasks, [&](int64_t task) {
       float* const copy = copies.get() + task * slab_span;
       const int64_t end = split_point(steps, task + 1, tasks);
@@ -85,29 +74,24 @@ Findings reduce_as(const Job& job, const Problem& rows) {
     });
   }
 
-  const int64_t span = span_of(rows), parts = task_count(span * 6);
-  const std::unique_ptr<float[]> copy(new float[span]);
-  const auto each_part = [&](const auto& body) {
-    return gather_findings(parts, [&](int64_t part) {
-      const int64_t begin = split_point(span, part, parts);
-      return body(rows.table + begin * sizeof(T), copy.get() + begin, split_point(span, part + 1, parts) - begin);
-    });
-  };
-  each_part([](char* table, float* part, int64_t count) { return copy_in<T>(table, part, count), Findings{}; });
-  const Problem wide = onto(rows, copy.get());
-  Findings found = on_every_writer(Writers(wide), [&](const Share& share) { return update<T>(job, share); });
-  found.merge(
-      each_part([&](char* table, float* part, int64_t count) { return copy_back<T>(job, table, part, count); }));
+  const int64_t span = span_of(rows);
+  const auto copy = new_scratch<float>(span);
+  on_every_part(span, [&](int64_t begin, int64_t end) {
+    copy_in<T>(rows.table + begin * sizeof(T), copy.get() + begin, end - begin);
+    return Findings{};
+  });
+  Findings found = update_all<T>(job, onto(rows, copy.get()), span);
+  found.merge(on_every_part(span, [&](int64_t begin, int64_t end) {
+    return copy_back<T>(job, rows.table + begin * sizeof(T), copy.get() + begin, end - begin);
+  }));
   return found;
 }
 
 }  // namespace
 
 bool suits_float32_copy(const Job& job, const Problem& rows) {
-  if (job.dtype == Dtype::kComplexHalf || rows.rule.size == 0) return false;
-  int64_t reached = rows.rule.size * rows.unit.elements;
-  for (int axis = 0; axis < rows.rank; ++axis) reached *= rows.axes[axis].stride.table == 0 ? 1 : rows.axes[axis].size;
-  return reached == span_of(rows) && reached <= kMostElementsPerUnit * rows.units;
+  const int64_t span = gapless_span_of(rows);
+  return job.dtype != Dtype::kComplexHalf && span > 0 && span <= kMostElementsPerUnit * rows.units;
 }
 
 Findings reduce_in_float32_copy(const Job& job, const Problem& rows) {

@@ -1,6 +1,6 @@
 // Scatter with a reduction, straight into the table.
+#include "cpu/halves.h"
 #include "cpu/kernels.h"
-#include "cpu/updaters.h"
 
 namespace safeops::cpu {
 
@@ -9,7 +9,7 @@ Findings reduce_in_place(const Job& job, const Problem& rows) {
   with_number(job.dtype, [&](auto number) {
     using T = typename decltype(number)::type;
     if constexpr (std::is_same_v<T, Wide<T>>) {
-      findings = on_every_writer(Writers(rows), [&](const Share& share) { return update<T>(job, share); });
+      findings = update_all<T>(job, rows, gapless_span_of(rows));
     }
   });
   return findings;

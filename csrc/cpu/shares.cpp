@@ -11,6 +11,9 @@ constexpr int64_t kBytesToSplitByIndex = 64;
 constexpr int64_t kInnerBytesPerTask = 256;
 // Owners that alternate more often than this would share cache lines and prefetch each other's.
 constexpr int64_t kLeastBucketBytes = 1024;
+// Halves pay for a second table if there is this much to read, and this many terms for each total.
+constexpr int64_t kBytesToHalve = 1 << 20;
+constexpr int64_t kTermsPerTotalToHalve = 6;
 constexpr int64_t kSamples = 512;
 
 // The outermost axis that the index does not select along and that gives every task a part, or -1.
@@ -71,8 +74,8 @@ Share reader_share(const Problem& problem, int64_t task, int64_t tasks) {
   return {problem, split_point(problem.units, task, tasks), split_point(problem.units, task + 1, tasks)};
 }
 
-Writers::Writers(const Problem& problem, int64_t unit_cost)
-    : problem_(problem), tasks_(std::min<int64_t>(reader_tasks(problem), Owners::kBuckets)) {
+Writers::Writers(const Problem& problem, int64_t unit_cost, int64_t most_tasks)
+    : problem_(problem), tasks_(std::min<int64_t>({reader_tasks(problem), most_tasks, Owners::kBuckets})) {
   const bool may_split_by_index = std::max(unit_cost, problem.unit_bytes()) >= kBytesToSplitByIndex;
   while (tasks_ > 1 && (axis_ = axis_to_split(problem, tasks_)) < 0 && !may_split_by_index) --tasks_;
   if (tasks_ > 1 && axis_ < 0) assign_owners(problem, tasks_, owners_);
@@ -83,6 +86,45 @@ Share Writers::share(int64_t task) const {
   if (axis_ < 0) return {problem_, 0, problem_.units, &owners_, task};
   const int64_t size = problem_.axes[axis_].size;
   return whole(slice(problem_, axis_, split_point(size, task, tasks_), split_point(size, task + 1, tasks_)));
+}
+
+int64_t span_of(const Problem& rows) {
+  int64_t last = (rows.rule.size - 1) * rows.indexed_stride + (rows.unit.elements - 1) * rows.unit.stride.table;
+  for (int axis = 0; axis < rows.rank; ++axis) last += (rows.axes[axis].size - 1) * rows.axes[axis].stride.table;
+  return last / rows.element_size + 1;
+}
+
+int64_t gapless_span_of(const Problem& rows) {
+  std::vector<std::pair<int64_t, int64_t>> axes{{rows.indexed_stride, rows.rule.size},
+                                                {rows.unit.stride.table, rows.unit.elements}};
+  for (int axis = 0; axis < rows.rank; ++axis) {
+    if (rows.axes[axis].stride.table != 0) axes.emplace_back(rows.axes[axis].stride.table, rows.axes[axis].size);
+  }
+  std::sort(axes.begin(), axes.end());
+  int64_t span = 1;
+  for (const auto& [stride, size] : axes) {
+    if (size != 1 && stride != span * rows.element_size) return 0;
+    span *= size;
+  }
+  return span;
+}
+
+bool suits_halves(const Problem& rows, int64_t table_elements) {
+  const bool is_one_stream = rows.rank == 1 && rows.axes[0].stride.table == 0;
+  if (!is_one_stream || table_elements == 0 || rows.units * (rows.unit_bytes() + 8) < kBytesToHalve ||
+      rows.units / rows.rule.size < kTermsPerTotalToHalve || table_elements > kMostElementsPerUnit * rows.units ||
+      rows.units < 2 * kSamples) {
+    return false;
+  }
+  if (rows.unit_bytes() < kBytesToSplitByIndex) return true;
+  // Sorted rows fall into long stretches with one owner, and need no help.
+  const auto index_at = [&](int64_t unit) { return rows.index.at(unit * rows.axes[0].stride.index); };
+  int64_t descents = 0;
+  for (int64_t sample = 0; sample < kSamples; ++sample) {
+    const int64_t unit = split_point(rows.units - 1, sample, kSamples);
+    descents += index_at(unit + 1) < index_at(unit);
+  }
+  return descents > kSamples / 16;
 }
 
 }  // namespace safeops::cpu

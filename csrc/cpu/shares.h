@@ -51,7 +51,7 @@ Share reader_share(const Problem& problem, int64_t task, int64_t tasks);
 class Writers {
  public:
   // `unit_cost` is what a unit is worth in bytes moved, if it is more than its own.
-  explicit Writers(const Problem& problem, int64_t unit_cost = 0);
+  explicit Writers(const Problem& problem, int64_t unit_cost = 0, int64_t most_tasks = Owners::kBuckets);
   int64_t tasks() const { return tasks_; }
   Share share(int64_t task) const;
 
@@ -61,6 +61,16 @@ class Writers {
   int axis_ = -1;  // to split, or else they split by index
   Owners owners_;
 };
+
+// A scratch table of at most this size is O(indices), and the passes over it cost less than a sort.
+inline constexpr int64_t kMostElementsPerUnit = 16;
+
+// From the first element of the table that the problem can reach to the last.
+int64_t span_of(const Problem& rows);
+// The same if it can reach every one of those, and only in one way; or else 0.
+int64_t gapless_span_of(const Problem& rows);
+// See Note [Two halves].
+bool suits_halves(const Problem& rows, int64_t table_elements);
 
 // Runs kernel(task) on each thread and merges what they found.
 template <class Kernel>

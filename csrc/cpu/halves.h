@@ -1,0 +1,87 @@
+// Note [Two halves]
+//
+// Threads that split scattered rows by destination each end up streaming the whole source, because
+// the hardware prefetches their neighbours' rows too; and narrow rows cannot be split that way at all.
+// So where the table is small beside the source, the second half of the terms goes into a second
+// table, which is merged in afterwards. It is always two, so that no result depends on the threads.
+#pragma once
+
+#include <memory>
+
+#include "cpu/api.h"
+#include "cpu/updaters.h"
+
+namespace safeops::cpu {
+
+inline constexpr size_t kBytesForHugePages = 4 << 20;
+
+template <class W>
+std::unique_ptr<W[]> new_scratch(int64_t count) {
+  std::unique_ptr<W[]> scratch(new W[count]);
+  if (count * sizeof(W) >= kBytesForHugePages)
+    advise_huge_pages(reinterpret_cast<uintptr_t>(scratch.get()), count * sizeof(W));
+  return scratch;
+}
+
+// Runs body(begin, end) over parts of a table of `count` totals.
+template <class Body>
+Findings on_every_part(int64_t count, const Body& body) {
+  const int64_t parts = task_count(count * 8);
+  return gather_findings(
+      parts, [&](int64_t part) { return body(split_point(count, part, parts), split_point(count, part + 1, parts)); });
+}
+
+template <class T, Action kAction>
+Findings merge_totals(const Job& job, char* table, const Wide<T>* second, int64_t count) {
+  using W = Wide<T>;
+  return on_every_part(count, [&](int64_t begin, int64_t end) {
+    constexpr int64_t kRow = 64;
+    Findings found;
+    // Only a sum in its own dtype can go wrong here. The terms of the rest have been tested, or will show later.
+    const bool is_checked = kAction == Action::kSum && std::is_same_v<T, W> && job.problem.finite.enabled();
+    const ElementUpdater<W, kAction> elements{job, found, is_checked ? job.problem.finite : MagnitudeTest{}};
+    const MagnitudeTest screen = is_checked ? huge_addend_test(job.dtype) : MagnitudeTest{};
+    RowUpdater<W, kAction> updater{elements, {kRow, {0, sizeof(W), sizeof(W)}}, screen};
+    return vectorised([&] {
+      for (int64_t at = begin; at < end; at += kRow) {
+        updater.unit.elements = std::min(kRow, end - at);
+        updater.visit(table + at * sizeof(W), reinterpret_cast<char*>(const_cast<W*>(second + at)), 0);
+      }
+      return updater.findings();
+    });
+  });
+}
+
+// Applies a whole reduction whose table holds Wide<T>, and has `count` of them with no gap (0 if it has gaps).
+template <class T>
+Findings update_all(const Job& job, const Problem& rows, int64_t count) {
+  using W = Wide<T>;
+  if constexpr (std::is_floating_point_v<W>) {
+    const Reduction& reduction = job.reduction;
+    if (reduction.action != Action::kProduct && !reduction.is_scaled && suits_halves(rows, count)) {
+      const auto second = new_scratch<W>(count);
+      const W identity = reduction.action == Action::kSum ? W{-0.0} : reduction.identity<W>();
+      on_every_part(count, [&](int64_t begin, int64_t end) {
+        std::fill(second.get() + begin, second.get() + end, identity);
+        return Findings{};
+      });
+      const Problem early = slice(rows, 0, 0, rows.units / 2);
+      Problem late = slice(rows, 0, rows.units / 2, rows.units);
+      late.table = reinterpret_cast<char*>(second.get());
+      if (reduction.action == Action::kSum) late.finite = {};  // the merge will see what it made
+      const int64_t threads = reader_tasks(rows);
+      const Writers first(early, 0, threads - threads / 2), last(late, 0, std::max<int64_t>(threads / 2, 1));
+      Findings found = gather_findings(first.tasks() + last.tasks(), [&](int64_t task) {
+        return update<T>(job, task < first.tasks() ? first.share(task) : last.share(task - first.tasks()));
+      });
+      const auto merge = reduction.action == Action::kSum   ? merge_totals<T, Action::kSum>
+                         : reduction.action == Action::kMax ? merge_totals<T, Action::kMax>
+                                                            : merge_totals<T, Action::kMin>;
+      found.merge(merge(job, rows.table, second.get(), count));
+      return found;
+    }
+  }
+  return on_every_writer(Writers(rows), [&](const Share& share) { return update<T>(job, share); });
+}
+
+}  // namespace safeops::cpu
