@@ -39,11 +39,12 @@ Dtype dtype_of(ScalarType type) {
 
 // A storage can be shrunk under its tensors, as FSDP does between uses of a parameter.
 void require_storage(const Tensor& tensor, const View& view) {
-  if (view.numel() == 0) return;
-  int64_t last = tensor.storage_offset(), bytes = 0;
-  for (int dim = 0; dim < view.rank; ++dim) last += (view.sizes[dim] - 1) * view.strides[dim];
+  const int64_t span = view.span_bytes();
+  if (span == 0) return;
+  int64_t bytes = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  require(view.data != nullptr && (last + 1) * view.element_size <= bytes, "a tensor is larger than its storage");
+  require(view.data != nullptr && tensor.storage_offset() * view.element_size + span <= bytes,
+          "a tensor is larger than its storage");
 }
 
 View view_of(const Tensor& tensor, bool is_written) {
@@ -101,6 +102,13 @@ int64_t status_of(const std::optional<Fault>& fault) {
   return kFaulted;
 }
 
+// The kernels trust the offsets that they keep in a workspace, so no write to the table may reach it.
+void require_apart(const View& workspace, const View& table) {
+  const auto begin = [](const View& view) { return reinterpret_cast<uintptr_t>(view.data); };
+  const auto end = [&](const View& view) { return begin(view) + view.span_bytes(); };
+  require(end(workspace) <= begin(table) || end(table) <= begin(workspace), "the workspace overlaps the destination");
+}
+
 char* workspace_data(const Tensor& workspace, int device, size_t bytes) {
   const View view = view_of(workspace, true);
   require(cuda_device_of(workspace) == device && workspace.is_contiguous() &&
@@ -149,6 +157,7 @@ int64_t scatter_into(Tensor table, Tensor source, Tensor index, std::optional<Te
             "alpha must be one element on the CPU, of the destination's dtype");
     request.alpha = view_of(*alpha, false).data;
   }
+  if (workspace) require_apart(view_of(*workspace, true), request.table);
   return execute(plan(request), device, flags, route, workspace);
 }
 
@@ -173,6 +182,7 @@ int64_t scan_indices(Tensor indices, std::optional<Tensor> copy, int64_t low, in
                      int64_t flags, int64_t route) {
   const std::optional<int> device = common_device(indices, indices, copy.value_or(indices));
   const IndexRule rule{size, skipped, (flags & kExcusesSkipped) != 0, flags & kWraps ? size : 0, low};
+  require(!copy || copy->scalar_type() == ScalarType::Long, "the copy must be int64");
   const View copy_view = copy ? view_of(*copy, true) : View{};
   const Job job = plan_index_scan(index_view_of(indices), rule, flags & kReportsIndices, copy ? &copy_view : nullptr);
   return execute(job, device, flags, route, std::nullopt);
@@ -202,9 +212,8 @@ SAFEOPS_DEFINE(SAFEOPS_LIBRARY, library) {
       "gather_into(Tensor(a!) out, Tensor table, Tensor index, int dim, int batch_dims, int skipped, int flags, "
       "int route) -> int");
   library.def(
-      "scatter_into(Tensor(a!) table, Tensor source, Tensor index, Tensor? alpha, int dim, int batch_dims, int "
-      "skipped, "
-      "int flags, int route, Tensor(b!)? workspace) -> int");
+      "scatter_into(Tensor(a!) table, Tensor source, Tensor index, Tensor? alpha, int dim, int batch_dims, "
+      "int skipped, int flags, int route, Tensor(b!)? workspace) -> int");
   library.def(
       "bag_into(Tensor(a!) out, Tensor table, Tensor ids, Tensor offsets, Tensor? scales, int skipped, int flags, "
       "int route) -> int");

@@ -7,6 +7,10 @@
 namespace safeops {
 namespace {
 
+bool have_one_shape(const View& first, const View& second) {
+  return std::equal(first.sizes, first.sizes + first.rank, second.sizes, second.sizes + second.rank);
+}
+
 void resize(Axis& axis, int64_t size) {
   axis.size = size;
   axis.divider = Divider::by(size);
@@ -125,6 +129,19 @@ int64_t View::numel() const {
   return std::accumulate(sizes, sizes + rank, int64_t{1}, std::multiplies<>());
 }
 
+int64_t View::span_bytes() const {
+  // No storage bounds the strides of an empty tensor, and yet they enter offsets.
+  constexpr int64_t kMostElements = int64_t{1} << 56;
+  int64_t last = 0, reach = 0;
+  for (int dim = 0; dim < rank; ++dim) {
+    if (sizes[dim] <= 1) continue;
+    const bool overflows = __builtin_mul_overflow(sizes[dim] - 1, strides[dim], &reach);
+    require(!overflows && reach < kMostElements - last, "the strides of a tensor can span at most 2^56 elements");
+    last += reach;
+  }
+  return numel() == 0 ? 0 : (last + 1) * element_size;
+}
+
 Job plan(const Request& request) {
   const View& table = request.table;
   require(request.dim >= 0 && request.dim < table.rank, "dim is out of range");
@@ -170,7 +187,7 @@ Job plan_value_scan(const View& values, Dtype dtype, Finite finite) {
 
 Job plan_index_scan(const View& indices, const IndexRule& rule, bool reports, const View* copy) {
   require(rule.size >= 0, "a range cannot have a negative size");
-  require(!copy || (copy->element_size == 8 && copy->is_contiguous() && copy->numel() == indices.numel()),
+  require(!copy || (copy->element_size == 8 && copy->is_contiguous() && have_one_shape(*copy, indices)),
           "the copy must be contiguous, with an int64 for each index");
   Job job = empty_job(copy ? Action::kSanitize : Action::kScan, Dtype::kInt64, copy ? 8 : indices.element_size);
   job.problem.index = {indices.data, indices.element_size == 8};
@@ -189,9 +206,10 @@ Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_m
   require(is_real_float(lookup.dtype), "bags need a real floating-point table");
   require(out.rank == 2 && out.is_contiguous() && out.sizes[1] > 0,
           "the output must be a contiguous matrix, with columns");
-  require(offsets.is_contiguous() && (offsets.numel() == out.sizes[0] || offsets.numel() == out.sizes[0] + 1),
-          "the offsets must be contiguous, and one for each bag or one more");
-  require(!scales || (scales->is_contiguous() && scales->numel() == ids.numel()), "each id needs one scale");
+  require(offsets.rank == 1 && offsets.is_contiguous(), "the offsets must be a contiguous vector");
+  require(offsets.numel() == out.sizes[0] || offsets.numel() == out.sizes[0] + 1,
+          "there must be one offset for each bag, or one more");
+  require(!scales || (scales->is_contiguous() && have_one_shape(*scales, ids)), "each id needs one scale");
 
   // Planned as a gather of every id into one row, which gives the checks their positions.
   std::vector<int64_t> sizes(ids.sizes, ids.sizes + ids.rank), strides(ids.rank);

@@ -19,7 +19,10 @@ struct View {
   const int64_t* strides;
   int element_size;
 
-  int64_t byte_stride(int dim) const { return strides[dim] * element_size; }
+  // A dimension of size 1 may have any stride, even one that overflows as bytes.
+  int64_t byte_stride(int dim) const { return sizes[dim] > 1 ? strides[dim] * element_size : 0; }
+  // From the first byte to the last, gaps included.
+  int64_t span_bytes() const;
   int64_t numel() const;
   bool is_contiguous() const;
 };
