@@ -23,8 +23,8 @@ def is_writable_by_kernel(destination: Tensor, *inputs: Tensor) -> bool:
     )
 
 
-def prepare_out(op: str, out: Tensor, shape: Sequence[int], like: Tensor, *unshared: Tensor) -> None:
-    """Validates and resizes `out`, which takes the dtype of `like` and may not overlap `unshared`."""
+def prepare_out(op: str, out: Tensor, shape: Sequence[int], like: Tensor, *unshared: Tensor) -> bool:
+    """Validates and resizes `out`, which takes the dtype of `like`. Returns what `refuse_overlap` does."""
     require_tensors(op, ("input", "out"), like, out)
     if out.dtype != like.dtype:
         raise RuntimeError(f"{op}(): Expected out tensor to have dtype {like.dtype}, but got {out.dtype} instead")
@@ -42,7 +42,7 @@ def prepare_out(op: str, out: Tensor, shape: Sequence[int], like: Tensor, *unsha
                 stacklevel=5,
             )
         out.resize_(shape)
-    refuse_overlap(op, out, *unshared)
+    return refuse_overlap(op, out, *unshared)
 
 
 def overwrite(op: str, destination: Tensor, result: Tensor, *unshared: Tensor) -> Tensor:
@@ -51,31 +51,55 @@ def overwrite(op: str, destination: Tensor, result: Tensor, *unshared: Tensor) -
     return destination.copy_(result)
 
 
-def refuse_overlap(op: str, destination: Tensor, *inputs: Tensor) -> None:
-    """Refuses the overlaps that stock does: those that the strides make certain."""
+def refuse_overlap(op: str, destination: Tensor, *inputs: Tensor) -> bool:
+    """Refuses the overlaps that stock does: those that the strides make certain.
+
+    Returns whether an input may overlap all the same. A kernel must not be given both: it would
+    overwrite the offenders that it has yet to count.
+    """
     if not are_plain(destination, *inputs) or destination.numel() == 0:
-        return
+        return False
     strides = destination.stride()
     if 0 in strides and any(size > 1 and not stride for size, stride in zip(destination.shape, strides, strict=True)):
         raise RuntimeError(
             f"{op}(): unsupported operation: more than one element of the written-to tensor refers to a single memory "
             "location. Please clone() the tensor before performing the operation."
         )
+    may_overlap = False
     for tensor in inputs:
-        if _torch_internals.shares_storage(tensor, destination):
-            first, second = _dense_bytes(tensor), _dense_bytes(destination)
-            if tensor is destination or max(first.start, second.start) < min(first.stop, second.stop):
+        if _torch_internals.shares_storage(tensor, destination) and tensor.numel():
+            first, second = _addresses(tensor), _addresses(destination)
+            if first.stop <= second.start or second.stop <= first.start:
+                continue
+            if tensor is destination or (_is_dense(tensor) and _is_dense(destination)):
                 raise RuntimeError(
                     f"{op}(): unsupported operation: some elements of the input tensor and the written-to tensor "
                     "refer to a single memory location. Please clone() the tensor before performing the operation."
                 )
+            may_overlap = True
+    return may_overlap
 
 
-def _dense_bytes(tensor: Tensor) -> range:
-    """The addresses that a tensor fills without a gap, or none if it has gaps."""
+def apart_from(destination: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`, copied if it shares the destination's storage. What was expanded stays so."""
+    if not _torch_internals.shares_storage(tensor, destination):
+        return tensor
+    if need_grad((tensor,)):  # each element has a gradient of its own
+        return tensor.clone()
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].clone().expand(tensor.shape)
+
+
+def _addresses(tensor: Tensor) -> range:
+    """From the first byte to the last, gaps included."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill their addresses, once each."""
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride != expected:
-            return range(0)
+            return False
         expected *= size
-    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    return True

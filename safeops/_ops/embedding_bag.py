@@ -12,7 +12,7 @@ from safeops._faults.settings import Check, Checks, Finite, OnFault
 from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, kernels, reductions
 from safeops._ops.embedding import renorm_, table_gradient, wrap_padding_idx
-from safeops._ops.indexing import ROWS, Indexing
+from safeops._ops.indexing import ROWS, Indexing, is_outside
 from safeops._ops.linear import accumulate, gather
 from safeops._ops.primitive import Grads, Primitive, batch_first, need_grad
 from safeops._torch_internals import are_plain, in_forward_mode
@@ -102,6 +102,7 @@ def checked_bags(
 
 def _as_a_gather(maxima: Tensor, table: Tensor, ids: Tensor, offsets: Tensor, padding_row: int, check: Check) -> Tensor:
     """The same values, gathered from the first row that holds each: that row takes the gradient."""
+    ids, offsets = ids.to(table.device), offsets.to(table.device)  # a meta table takes real ids
     bags = _bag_numbers(ids, offsets, table.shape[0], padding_row)
     places = reductions.first_winners(gather(table.detach(), ids, False, ROWS, check), bags, maxima, ROWS, check)
     rows = gather(torch.cat([ids.long(), ids.new_full((1,), -1, dtype=torch.int64)]), places, False, ROWS, check)
@@ -112,7 +113,7 @@ def _bag_numbers(ids: Tensor, offsets: Tensor, rows: int, padding_row: int) -> T
     """Each id's bag, or a number out of range if it is in none."""
     places = torch.arange(ids.numel(), device=ids.device)
     numbers = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
-    return torch.where((ids >= 0) & (ids < rows) & (ids != padding_row), numbers, -1)
+    return numbers.masked_fill(is_outside(ids, rows) | (ids.long() == padding_row), -1)
 
 
 def _require_options(weight: Tensor, mode: str, by_frequency: bool, sparse: bool) -> None:
@@ -218,8 +219,8 @@ class Bag(Primitive):
         has_columns = table.shape[1] > 0
         if not has_columns:  # the kernel checks as it goes along a row, so it needs one
             table = table.new_zeros(table.shape[0], 1)
-        elif table.stride(1) == 0:
-            table = table.contiguous()
+        elif table.stride(1) == 0 and table.shape[1] > 1:
+            table = table.clone(memory_format=torch.contiguous_format)  # with no rows, contiguous() changes nothing
         out = kernels.new_output(table, (offsets.numel() - include_last_offset, table.shape[1]))
         factors = scales.contiguous() if is_scaled else None
         kernels.bag_into(out, table, ids, offsets.contiguous(), factors, mode, indexing.skipped, check)

@@ -121,8 +121,7 @@ def select(
     out: Tensor | None,
     check: Check,
 ) -> Tensor:
-    if out is not None:
-        destination.prepare_out(check.op, out, shape, table, table, index)
+    may_overlap = out is not None and destination.prepare_out(check.op, out, shape, table, table, index)
     if not (table.dim() and index.dim()):
         sparse_grad = sparse_grad and table.dim() > 0  # it could not flow through the view, and would gain nothing
         (table, table_axes), (index, index_axes) = at_least_1d(table), at_least_1d(index)
@@ -130,7 +129,7 @@ def select(
             index_axes=index_axes, table_axes=table_axes, dense_axes="" if len(shape) else ADDED
         )
 
-    if out is not None and destination.is_writable_by_kernel(out, table, index):
+    if out is not None and not may_overlap and destination.is_writable_by_kernel(out, table, index):
         torch.autograd.graph.increment_version(out)
         kernels.gather_into(out.view(indexing.dense_shape(table.shape, index.shape)), table, index, indexing, check)
         return out

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from safeops._faults.settings import Check
 from safeops._ops import arguments, destination, linear, reductions, scan
-from safeops._ops.indexing import ADDED, Indexing, broadcast
+from safeops._ops.indexing import ADDED, Indexing, broadcast, is_outside
 from safeops._ops.update import Update, apply, apply_in_place
 from safeops._torch_internals import are_plain
 
@@ -105,7 +105,7 @@ class Groups(NamedTuple):
         return values.masked_fill(self.is_bad(), if_bad) if if_bad else values
 
     def is_bad(self) -> Tensor:
-        return (self.compact_index < 0) | (self.compact_index >= self.shape[self.indexing.dim])
+        return is_outside(self.compact_index, self.shape[self.indexing.dim])
 
     def with_checked_gradient(self, tensor: Tensor) -> Tensor:
         return scan.with_checked_gradient(tensor, self.check)

@@ -44,6 +44,12 @@ class Indexing(NamedTuple):
 ROWS = Indexing(dim=0, batch_dims=0)
 
 
+def is_outside(index: Tensor, size: int) -> Tensor:
+    """Where an index is not in [0, size)."""
+    index = index.long()  # beside int32, a size of 2^31 or more would wrap
+    return (index < 0) | (index >= size)
+
+
 def at_least_1d(tensor: Tensor) -> tuple[Tensor, str]:
     return (tensor, "") if tensor.dim() else (tensor.unsqueeze(0), ADDED)
 

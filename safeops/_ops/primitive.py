@@ -185,10 +185,17 @@ def _register(primitive: Primitive) -> Any:
             return function.apply(*args)  # type: ignore[no-any-return]
         return forward(*args)
 
+    def fake(*args: Any) -> Tensor:
+        # One meta tensor among real ones also leads here, and the result would be memory that nothing wrote.
+        devices = [tensor.device for tensor in args[:tensor_count]]
+        if not args[0].is_meta and len(set(devices)) > 1:
+            raise RuntimeError(f"{name}(): Expected all tensors to be on the same device, but they are on {devices}")
+        return primitive.fake(*_decode(args))
+
     _library.impl(name, lambda *args: primitive.compute(*_decode(args)), "CompositeExplicitAutograd")
     _library.impl(name, differentiate, "Autograd")
     _library.impl(name, function.apply, "FuncTorchDynamicLayerFrontMode")
-    torch.library.register_fake(op, lambda *args: primitive.fake(*_decode(args)), lib=_library)
+    torch.library.register_fake(op, fake, lib=_library)
     torch.fx.node.has_side_effect(op)  # a check counts even if its result goes unused
     return op
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from safeops._faults.settings import Check
 from safeops._ops import kernels
-from safeops._ops.indexing import BY_ELEMENT, ROWS, Indexing
+from safeops._ops.indexing import BY_ELEMENT, ROWS, Indexing, is_outside
 from safeops._ops.linear import accumulate, gather
 from safeops._ops.primitive import Grads, Primitive
 from safeops._torch_internals import are_plain
@@ -229,7 +229,7 @@ def _partials(
         tables = (result, zeros, of_nonzeros, of_zeros)
         by_base = others(base, divisors[0], *tables)
         # A term with a bad index must get no gradient, even if it is NaN.
-        is_bad = (index < 0) | (index >= base.shape[indexing.dim])
+        is_bad = is_outside(index, base.shape[indexing.dim])
         by_source = others(source, divisors[1], *[spread(table) for table in tables]).masked_fill(is_bad, 0)
     else:
         base_wins, source_wins = base == result, source == spread(result.detach())

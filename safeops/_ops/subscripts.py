@@ -106,12 +106,12 @@ def _with_gaps_filled(input: Tensor, parts: dict[int, Tensor], last: int) -> dic
 
 
 def _flattened(op: str, input: Tensor, parts: dict[int, Tensor]) -> Tensor:
-    """One index through all the indexed dimensions: -1 where any part is bad."""
+    """One index through all the indexed dimensions: negative where any part is bad."""
     first, *later = sorted(parts)
     flat = parts[first]
     try:
         for dim in later:
-            flat = torch.where((flat | parts[dim]) < 0, -1, flat * input.shape[dim] + parts[dim])
+            flat = torch.where(parts[dim] < 0, -1, flat * input.shape[dim] + parts[dim])  # a negative stays so
     except RuntimeError as error:
         if "must match the size" not in str(error):
             raise

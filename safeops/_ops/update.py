@@ -37,10 +37,10 @@ class Update(NamedTuple):
 def apply(input: Tensor, update: Update, out: Tensor | None) -> Tensor:
     if out is None:
         return _functional(input, update) if input.dim() else _functional(input.unsqueeze(0), update).view(()).clone()
-    destination.prepare_out(update.check.op, out, input.shape, input, update.index, update.source)
+    may_overlap = destination.prepare_out(update.check.op, out, input.shape, input, update.index, update.source)
     if out is input:
         return apply_in_place(out, update)
-    if not input.dim() or not destination.is_writable_by_kernel(out, input, update.index, update.source):
+    if may_overlap or not input.dim() or not destination.is_writable_by_kernel(out, input, update.index, update.source):
         return out.copy_(apply(input, update, None))
     return _mutate(out.copy_(input), *update.fitted(), is_users=False)
 
@@ -54,7 +54,9 @@ def _functional(table: Tensor, update: Update) -> Tensor:
 
 def apply_in_place(input: Tensor, update: Update) -> Tensor:
     index, source = update.index, update.source
-    destination.refuse_overlap(update.check.op, input, index, source)
+    if destination.refuse_overlap(update.check.op, input, index, source):
+        index, source = destination.apart_from(input, index), destination.apart_from(input, source)
+        update = update._replace(index=index, source=source)
     is_linear, can_flatten = update.action not in _NONLINEAR, update.indexing.span == 1 or input.is_contiguous()
     if input.dim() and can_flatten and destination.is_writable_by_kernel(input, index, source):
         if not need_grad((input, source)):
