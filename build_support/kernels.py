@@ -33,7 +33,16 @@ def warning_flags() -> list[str]:
 
 
 def cpu_objects() -> list[Path]:
-    command = [*_compiler(), "-std=c++17", "-O3", "-DNDEBUG", "-fwrapv", "-fPIC", "-fvisibility=hidden", f"-I{CSRC}"]
+    command = [
+        *host_compiler(),
+        "-std=c++17",
+        "-O3",
+        "-DNDEBUG",
+        "-fwrapv",
+        "-fPIC",
+        "-fvisibility=hidden",
+        f"-I{CSRC}",
+    ]
     command += [*warning_flags(), *shlex.split(os.environ.get("CXXFLAGS", ""))]
     return _compile("cpu", command, [path for path in sources("core/*.cpp", "cpu/*.cpp") if path != THREAD_POOL])
 
@@ -49,13 +58,13 @@ def cuda_objects(toolkit: Toolkit, architectures: list[str]) -> list[Path]:
         "-Xfatbin=-compress-all",
         "-Wno-deprecated-gpu-targets",
         *gencode_flags(architectures),
-        *(["-ccbin", _compiler()[-1]] if os.environ.get("CXX") else []),  # past a launcher such as ccache
+        *(["-ccbin", host_compiler()[-1]] if os.environ.get("CXX") else []),  # past a launcher such as ccache
         *(["-Werror=all-warnings"] if is_strict() else []),
     ]
     return _compile(f"cuda-{toolkit.release}", command, sources("cuda/*.cu"))
 
 
-def _compiler() -> list[str]:
+def host_compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 

@@ -37,14 +37,16 @@ class Plan:
         )
         return self.folder / name
 
-    def run(self) -> None:
+    def run(self, *targets: str) -> None:
+        """Builds these outputs, or else all."""
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "build.ninja").write_text("\n".join(self._lines) + "\n")
         ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
         if ninja is None:
             raise RuntimeError("building safeops needs ninja: pip install ninja")
         jobs = os.environ.get("MAX_JOBS", "")
-        subprocess.run([ninja, "-C", str(self.folder), *(["-j", jobs] if jobs.isdigit() else [])], check=True)
+        options = ["-C", str(self.folder), *(["-j", jobs] if jobs.isdigit() else [])]
+        subprocess.run([ninja, *options, *targets], check=True)
 
 
 def _path(path: str | Path) -> str:

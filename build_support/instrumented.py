@@ -1,0 +1,79 @@
+"""A copy of the project whose CPU extension is built for testing: `python -m build_support.instrumented`.
+
+That command builds build/sanitized, with ASan and UBSan, and a file `environment` there to source before using it.
+"""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+import sysconfig
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torch.utils.cpp_extension import library_paths
+
+from build_support.extension import binding_flags
+from build_support.kernels import ROOT, host_compiler
+from build_support.ninja import Plan
+
+SANITIZED = ROOT / "build" / "sanitized"
+_SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_COPIED = ["pyproject.toml", "scripts/gpu-check", "csrc/**/*.*", "tests/**/*.*"]
+_COPIED += [f"{package}/**/*.py" for package in ("benchmarks", "build_support", "safeops")]
+
+
+def copy_project(folder: Path, edit: Callable[[str, bytes], bytes] = lambda name, content: content) -> None:
+    """Writes only what differs, so that a build in the copy stays incremental."""
+
+    def names_in(root: Path) -> set[Path]:
+        return {path.relative_to(root) for pattern in _COPIED for path in root.glob(pattern) if path.suffix != ".pyc"}
+
+    names = names_in(ROOT)
+    for stale in names_in(folder) - names:
+        (folder / stale).unlink()
+    for name in sorted(names):
+        content, target = edit(name.as_posix(), (ROOT / name).read_bytes()), folder / name
+        if not target.exists() or target.read_bytes() != content:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
+
+
+def build_for_cpu(folder: Path, flags: Sequence[str] = ()) -> None:
+    """Gives a copy its extension, quickly."""
+    csrc, plan = folder / "csrc", Plan(folder / "build" / "cpu")
+    common = [*host_compiler(), f"-I{csrc}", "-std=c++17", "-O1", "-g1", "-fPIC", "-fvisibility=hidden"]
+    with_torch = [*binding_flags("safeops", "", []), "-DTORCH_EXTENSION_NAME=_C"]
+    with_torch += [f"-isystem{sysconfig.get_path('include')}"]
+    # Inlined whole, the kernels take many minutes to instrument. Without it, both instruction sets share their code.
+    kernels = sorted([*csrc.glob("core/*.cpp"), *csrc.glob("cpu/*.cpp")])
+    commands = {path: [*common, *flags, "-Dflatten=unused"] for path in kernels}
+    commands |= {csrc / name: [*common, *flags, *with_torch] for name in ("bindings/ops.cpp", "cpu/platform.cpp")}
+    commands |= {csrc / name: [*common, "-O0", *with_torch] for name in ("bindings/module.cpp", "bindings/no_cuda.cpp")}
+    objects = [plan.compile(command, path, f"{path.parent.name}_{path.stem}.o") for path, command in commands.items()]
+    libraries = [*(f"-L{path}" for path in library_paths()), "-ltorch_cpu"]
+    library = plan.link([*host_compiler(), "-shared", *flags], objects, libraries, "_C.so")
+    plan.run()
+    link = folder / "safeops" / library.name
+    link.unlink(missing_ok=True)
+    link.symlink_to(library)
+
+
+def sanitizer_environment() -> dict[str, str]:
+    """Python is not built with ASan, so its runtime has to be loaded first, and with it what it intercepts."""
+
+    def path_of(library: str) -> str:
+        return subprocess.check_output([*host_compiler(), f"-print-file-name={library}"], text=True).strip()
+
+    return {
+        "LD_PRELOAD": f"{path_of('libasan.so')} {path_of('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:quarantine_size_mb=16",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+    }
+
+
+if __name__ == "__main__":
+    copy_project(SANITIZED)
+    build_for_cpu(SANITIZED, _SANITIZERS)
+    exports = [f"export {name}={shlex.quote(value)}\n" for name, value in sanitizer_environment().items()]
+    (SANITIZED / "environment").write_text("".join(exports))
