@@ -4,18 +4,20 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
+CASES ?= 200000
+SEED ?= 0
 CUDA ?= 12.6 12.8 13.0 cpu
 
 # Two architectures keep development builds short. Wheels take the full list.
-build test test-all test-wheel compat: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
+build test test-all test-wheel compat soak: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
 
 # The tests need a CUDA toolkit, though no GPU. Where there is none, they get NVIDIA's from PyPI.
 ifeq ($(CUDA_HOME)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),)
 TOOLKIT := .venv/toolkit/nvidia/cu13
-test test-all simulator test-wheel: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
+test test-all simulator test-wheel soak mutants: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
 endif
 
-.PHONY: build demo simulator test test-all test-wheel compat wheels benchmark lint format clean
+.PHONY: build demo simulator sanitized test test-all soak mutants test-wheel compat wheels benchmark lint format clean
 
 build: .venv/.installed
 	$(BIN)/python setup.py -q build_ext --inplace
@@ -27,6 +29,9 @@ simulator: .venv/.installed $(TOOLKIT)
 	$(MAKE) build
 	$(BIN)/python -m tests.simulator.build
 
+sanitized: .venv/.installed
+	$(BIN)/python -m build_support.instrumented
+
 test: simulator
 	$(PYTEST) -m "not slow"
 
@@ -34,6 +39,18 @@ test-all: simulator .venv-cuda/.installed
 	$(BIN)/pip install -q torch-geometric lightning accelerate
 	FORCE_ONLY_CPU=1 $(BIN)/pip install -q --no-build-isolation torch-scatter
 	$(PYTEST)
+
+# A tenth as many cases go through the optimised kernels, and through the simulator.
+soak: export OMP_NUM_THREADS := 1
+soak: simulator sanitized
+	$(BIN)/python -m tests.random_calls --first $(SEED) --cases $$(($(CASES) / 10))
+	$(BIN)/python -m tests.random_calls --first $(SEED) --cases $$(($(CASES) / 10)) --device simulated
+	cd build/sanitized && . ./environment && \
+		$(BIN)/python -m pytest -q --capture=sys --devices=cpu -m "not slow" tests/test_raw_ops.py tests/test_odd_inputs.py && \
+		$(BIN)/python -m tests.random_calls --first $(SEED) --cases $(CASES)
+
+mutants: .venv/.installed $(TOOLKIT)
+	$(BIN)/python -m tests.mutants
 
 # One wheel, with the toolkit and the objects of `make test`.
 test-wheel: .venv/.installed $(TOOLKIT)
