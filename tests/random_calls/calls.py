@@ -27,6 +27,7 @@ class Call:
     takes_out: bool = False
     is_exact: bool = True
     has_stock: bool = True
+    error_scale: float = 0  # if roundings add up to more than the result's own
     gradient: Callable | None = None  # of the first argument, from that of the result. Else stock's is used
 
 
@@ -338,7 +339,7 @@ def loss(op, draw):
         return getattr(m, op)(x, t, ignore_index=ignored, reduction="none", **o)
 
     found = found or value_fault("output", result, True, draw.finite)
-    return Call(op, function, [scores, target], result, found, is_exact=False)
+    return Call(op, function, [scores, target], result, found, is_exact=False, error_scale=shape[1] / 32 + 1)
 
 
 def one_hot(draw):

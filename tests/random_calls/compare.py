@@ -55,7 +55,7 @@ def _compare(call, draw, device):
         # As in stock, a subclass among the arguments makes the result a new alias.
         assert result is written or (type(result) is Subclass and result.data_ptr() == written.data_ptr())
         if call.result is not None:
-            _assert_close("the result", result, call.result, call.is_exact)
+            _assert_close("the result", result, call.result, call.is_exact, call.error_scale)
     if asks_stock:
         _compare_with_stock(call, result, grad, grads)
     if call.in_place and (result is not None or fault.argument == "output"):
@@ -125,7 +125,7 @@ def _compare_with_stock(call, result, grad, grads):
     if grads:
         tensors = [t.requires_grad_(t.dtype == tensors[0].dtype) for t in tensors]
     expected = call.function(stock, *tensors)
-    _assert_close("the result, beside stock's", result, _array(expected), call.is_exact)
+    _assert_close("the result, beside stock's", result, _array(expected), call.is_exact, call.error_scale)
     if grads:
         for actual, wanted in zip(grads, _gradients(expected, tensors, torch.from_numpy(grad.stored)), strict=True):
             wanted = _array(wanted)
