@@ -1,22 +1,35 @@
 #include "bindings/device.h"
 
 #include <dlfcn.h>
-#include <torch/csrc/stable/accelerator.h>
+
+#include <memory>
 
 #include "cuda/support.h"
 
 namespace safeops::bindings {
 namespace {
 
-using GetStream = AOTITorchError (*)(int32_t device, void** stream);
-
 // Looked up at run time: a direct reference would stop the import beside a CPU-only torch.
-GetStream stream_getter() {
-  static const GetStream getter = []() -> GetStream {
+template <class... Parameters>
+struct TorchCudaFunction {
+  explicit TorchCudaFunction(const char* name) {
     void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    return library ? reinterpret_cast<GetStream>(dlsym(library, "aoti_torch_get_current_cuda_stream")) : nullptr;
-  }();
-  return getter;
+    if (library) call = reinterpret_cast<decltype(call)>(dlsym(library, name));
+  }
+
+  AOTITorchError (*call)(Parameters...) = nullptr;
+};
+
+struct TorchCuda {
+  TorchCudaFunction<int32_t, void**> get_stream{"aoti_torch_get_current_cuda_stream"};
+  // Not the stable DeviceGuard: it guards "the accelerator", which is a PrivateUse1 backend once one is registered.
+  TorchCudaFunction<int32_t, void**> create_guard{"aoti_torch_create_cuda_guard"};
+  TorchCudaFunction<void*> delete_guard{"aoti_torch_delete_cuda_guard"};
+};
+
+const TorchCuda& torch_cuda() {
+  static const TorchCuda functions;
+  return functions;
 }
 
 }  // namespace
@@ -30,13 +43,19 @@ void on_device(int device, const std::function<void(const cuda::Queue&)>& body) 
   if (!finds_current_stream()) {
     throw std::runtime_error("safeops: this build of torch offers no CUDA stream. Install one for NVIDIA GPUs");
   }
-  const torch::stable::accelerator::DeviceGuard guard(device);
+  // This makes the device's primary context current, which is what our own copy of the runtime goes by.
+  void* handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_cuda().create_guard.call(device, &handle));
+  const std::unique_ptr<void, AOTITorchError (*)(void*)> guard(handle, torch_cuda().delete_guard.call);
   cuda::open_channel(device);
   void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(stream_getter()(device, &stream));
+  TORCH_ERROR_CODE_CHECK(torch_cuda().get_stream.call(device, &stream));
   body({device, stream});
 }
 
-bool finds_current_stream() { return stream_getter() != nullptr; }
+bool finds_current_stream() {
+  const TorchCuda& torch = torch_cuda();
+  return torch.get_stream.call && torch.create_guard.call && torch.delete_guard.call;
+}
 
 }  // namespace safeops::bindings

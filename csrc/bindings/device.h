@@ -16,7 +16,7 @@ std::optional<int> cuda_device_of(const torch::stable::Tensor& tensor);
 // Runs `body` with `device` current, on torch's current stream there.
 void on_device(int device, const std::function<void(const cuda::Queue&)>& body);
 
-// Whether torch's CUDA library is loaded, and offers its current stream.
+// Whether torch's CUDA library is loaded, and offers its current stream and a device guard.
 bool finds_current_stream();
 
 }  // namespace safeops::bindings
