@@ -1,4 +1,4 @@
-"""Every private torch API that safeops uses. The suite reaches each on every torch that it supports."""
+"""Every private torch API that safeops uses, by topic. tests/test_torch_internals.py pins what each does."""
 
 import contextlib
 import ctypes
@@ -15,145 +15,27 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
-# What torch.compile and torch.export call the module that they wrap.
-WRAPPER_ATTRIBUTES = ("_orig_mod", "_export_root")
-
-below_autograd = torch._C._AutoDispatchBelowAutograd
-shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-_transforms_are_active = torch._C._are_functorch_transforms_active
-_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-dispatch_modes = torch._C._len_torch_dispatch_stack
-is_jit_tracing = torch._C._is_tracing
-_Uninitialized = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_KEY = torch._C.DispatchKey
 
 
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
-def are_plain(*tensors: torch.Tensor) -> bool:
-    """Whether these have real memory, and no tracer, transform or dispatch mode has to see the call."""
-    if is_compiling() or _transforms_are_active() or dispatch_modes() or is_jit_tracing():
-        return False
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES:
-            return False
-    first = tensors[0]  # in backward, the gradient: `is_grads_batched` makes one that only looks plain
-    return forward_ad._current_level < 0 and not first.is_meta and not _is_legacy_batched(first)
-
-
-def direct_caller(op: Any) -> Callable[..., int]:
-    """Calls through the dispatcher without `__torch_function__` handling, which costs a microsecond."""
-    return functools.partial(torch._C._dispatch_call_boxed, op.default._handle)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def reshape_temporary(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A view that autograd does not treat as one, as stock ops make of their own results."""
-    return torch.ops.aten._unsafe_view.default(tensor, shape)  # type: ignore[no-any-return]
-
-
-def parameter_shapes(module: torch.nn.Module) -> list[torch.Size]:
-    return [parameter.shape for parameter in module._parameters.values() if type(parameter) is torch.nn.Parameter]
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
-def is_plumbing(frame: FrameType) -> bool:
-    """Whether Inductor wrote the frame's code, or it is a mode or a subclass that passes a call on."""
-    is_handler = frame.f_code.co_name in ("__torch_dispatch__", "__torch_function__")
-    return is_handler or str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
-
-
-def children(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
-    """`function.apply` without its Python prelude, which serves only transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
-
-
-def constant_when_traced(function: _F) -> _F:
-    """torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-class TracedFrame(NamedTuple):
-    filename: str
-    lineno: int
-    function: str
-    module: torch.nn.Module | None  # the frame's `self`, if it is one
-
-
-def traced_frames() -> list[TracedFrame]:
-    """The calls that Dynamo is in the middle of tracing, innermost first. Empty if it is not tracing."""
-    if torch._guards.CompileContext.try_get() is None:
-        return []
-    from torch._dynamo.symbolic_convert import tls
-
-    root = getattr(tls, "current_tx", None)
-    frames = []
-    translator = root and root.output.current_tx
-    while translator is not None:
-        code = translator.f_code
-        variable = translator.symbolic_locals.get(
-            code.co_varnames[0] if code.co_name == "forward" and code.co_argcount else "self"
-        )
-        owner = getattr(variable, "value", None)
-        module = owner if isinstance(owner, torch.nn.Module) else None
-        frames.append(TracedFrame(code.co_filename, translator.lineno, code.co_name, module))
-        translator = translator.parent
-    return frames
-
-
-def restart_scaler_step(scaler: Any) -> None:
-    """Makes a GradScaler forget what it has unscaled. Both `update()` and a new step may follow."""
-    if scaler._scale is None:
-        return
-    for state in scaler._per_optimizer_states.values():
-        state["stage"] = torch.amp.grad_scaler.OptState.READY
-    # update() wants at least one verdict on overflow; a step that never ran has none.
-    verdict = {scaler._scale.device: torch.zeros_like(scaler._scale)}
-    scaler._per_optimizer_states[None]["found_inf_per_device"] = verdict
-
+# Modes, tracers and transforms
 
 no_torch_function = torch._C.DisableTorchFunction
+dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+in_transform = torch._C._are_functorch_transforms_active
 is_batched = torch._C._functorch.is_batchedtensor
-in_transform = _transforms_are_active
-_KEY = torch._C.DispatchKey
-_UNREAL_KEYS = (_KEY.FuncTorchDynamicLayerBackMode, _KEY.Functionalize, _KEY.ZeroTensor)
-_UNREAL_BITS = functools.reduce(int.__or__, (torch._C.DispatchKeySet(key).raw_repr() for key in _UNREAL_KEYS))
+_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 _TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 
-def aten_overloads(name: str) -> list[Any]:
-    """Those that take a dimension by number. The rest call them."""
-    packet = getattr(torch.ops.aten, name)
-    ops = [getattr(packet, overload) for overload in packet.overloads()]
-    return [op for op in ops if torch._C._dispatch_has_kernel(op.name()) and "dimname" not in op.name()]
+def is_traced() -> bool:
+    return bool(dispatch_modes()) and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
-def kernels_of(op: Any, keys: Sequence[str]) -> list[tuple[str, Callable[..., Any]]]:
-    """Those of `keys` that it has a kernel for, each with that kernel; or else its one composite kernel."""
-    composite = "CompositeImplicitAutograd"
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
-        return [(composite, torch.library.get_kernel(op, "CPU").call_boxed)]
-    present = [key for key in keys if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)]
-    return [(key, torch.library.get_kernel(op, key).call_boxed) for key in present]
-
-
-def is_above_autograd(keys: Any) -> bool:
-    return bool(keys.has(_KEY.AutogradCPU) or keys.has(_KEY.AutogradCUDA))
+def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Selective checkpointing, for one, needs both of its runs to make the same calls."""
+    return torch._C._DisableTorchDispatch() if dispatch_modes() else contextlib.nullcontext()
 
 
 def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
@@ -170,26 +52,23 @@ def outside_transforms() -> Any:
     return torch._C._ForceDispatchKeyGuard(included, torch._C._dispatch_tls_local_exclude_set())
 
 
-def permanent_library(namespace: str) -> torch.library.Library:
-    """One that is not taken down at exit either, when a daemon thread may be inside its kernels."""
-    library = torch.library.Library(namespace, "IMPL")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library.m))
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        if (held := finalizer.peek()) and held[0] is library:
-            finalizer.detach()
-    return library
+# Tensors, and the memory behind them
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+_UNREAL_KEYS = (_KEY.FuncTorchDynamicLayerBackMode, _KEY.Functionalize, _KEY.ZeroTensor)
+_UNREAL_BITS = functools.reduce(int.__or__, (torch._C.DispatchKeySet(key).raw_repr() for key in _UNREAL_KEYS))
 
 
-def hidden_from_dynamo(function: _F) -> _F:
-    """Dynamo would otherwise try to compile a Python kernel that a compiled function's eager part reaches."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
-
-
-def is_traced() -> bool:
-    return bool(dispatch_modes()) and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+def are_plain(*tensors: torch.Tensor) -> bool:
+    """Whether these have real memory, and no tracer, transform or dispatch mode has to see the call."""
+    if is_compiling() or in_transform() or dispatch_modes() or is_jit_tracing():
+        return False
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TYPES:
+            return False
+    first = tensors[0]  # in backward, the gradient: `is_grads_batched` makes one that only looks plain
+    return forward_ad._current_level < 0 and not first.is_meta and not _is_legacy_batched(first)
 
 
 def are_real(keys: Any, tensors: Iterable[torch.Tensor]) -> bool:
@@ -204,52 +83,14 @@ def is_real(tensor: torch.Tensor) -> bool:
     return is_dense and (tensor.is_cpu or tensor.is_cuda) and not torch._is_functional_tensor(tensor)
 
 
-def saved_tensors_are_hooked() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
-def has_inductor_compiled() -> bool:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return "torch._inductor.compile_fx" in sys.modules and bool(counters.get("inductor"))
-
-
-def is_tracing_for_inductor() -> bool:
-    root = getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
-    backend = root and root.output.compiler_fn
-    return "inductor" in (getattr(backend, "_compiler_name", None), getattr(backend, "compiler_name", None))
-
-
-def is_sharded(tensor: Any, dim: int) -> bool:
-    return is_dtensor(tensor) and any(placement.is_shard(dim % tensor.dim()) for placement in tensor.placements)
-
-
-def local_part(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return local
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
-ExceptionWrapper: Any = torch._utils.ExceptionWrapper
-
-
-def is_dtensor(value: object) -> bool:
-    # Without importing it, which takes a second: nobody holds one until it is imported.
-    return type(value) not in PLAIN_TYPES and isinstance(
-        value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    )
-
-
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
     """The dense memory behind a tensor, and the expression that gives it. None if it has none to read."""
-    if _transforms_are_active() or _is_legacy_batched(tensor):
+    if in_transform() or _is_legacy_batched(tensor):
         return None
     suffix = ""
     if tensor.layout is not torch.strided or type(tensor) not in PLAIN_TYPES or tensor.is_nested:
         if is_dtensor(tensor):
-            tensor, suffix = tensor._local_tensor, ".to_local()"  # type: ignore[attr-defined]
+            tensor, suffix = local_part(tensor), ".to_local()"
         elif tensor.is_sparse:
             tensor, suffix = tensor.detach()._values(), "._values()"
         elif tensor.is_mkldnn:
@@ -265,14 +106,49 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
     return tensor, suffix
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def version(tensor: torch.Tensor) -> int | None:
     """Grows with each in-place change. None for an inference tensor, which keeps no count."""
     return None if tensor.is_inference() else tensor._version
 
 
-def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """Selective checkpointing, for one, needs both of its runs to make the same calls."""
-    return torch._C._DisableTorchDispatch() if dispatch_modes() else contextlib.nullcontext()
+# DTensor
+
+
+def is_dtensor(value: object) -> bool:
+    # Without importing it, which takes a second: nobody holds one until it is imported.
+    return type(value) not in PLAIN_TYPES and isinstance(
+        value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    )
+
+
+def is_sharded(tensor: Any, dim: int) -> bool:
+    return is_dtensor(tensor) and any(placement.is_shard(dim % tensor.dim()) for placement in tensor.placements)
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local
+
+
+# Autograd
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def running_node() -> Any:
@@ -284,8 +160,144 @@ def node_of_base(view: torch.Tensor) -> Any:
     return None if view._base is None else view._base.grad_fn
 
 
-def is_replica(module: torch.nn.Module) -> bool:
-    return "_former_parameters" in module.__dict__
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+    """`function.apply` without its Python prelude, which serves only transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def reshape_temporary(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A view that autograd does not treat as one, as stock ops make of their own results."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)  # type: ignore[no-any-return]
+
+
+# The dispatcher
+
+VMAP_KEY = "FuncTorchBatched"
+
+
+def direct_caller(op: Any) -> Callable[..., int]:
+    """Calls through the dispatcher without `__torch_function__` handling, which costs a microsecond."""
+    return functools.partial(torch._C._dispatch_call_boxed, op.default._handle)
+
+
+def kernel_of(op: Any, key: str) -> Callable[..., Any]:
+    """What serves `key` now. It takes the dispatch keys first, and outlives an override."""
+    return torch.library.get_kernel(op, key).call_boxed
+
+
+def aten_overloads(name: str) -> list[Any]:
+    """Those that take a dimension by number. The rest call them."""
+    packet = getattr(torch.ops.aten, name)
+    ops = [getattr(packet, overload) for overload in packet.overloads()]
+    return [op for op in ops if torch._C._dispatch_has_kernel(op.name()) and "dimname" not in op.name()]
+
+
+def kernels_of(op: Any, keys: Sequence[str]) -> list[tuple[str, Callable[..., Any]]]:
+    """Those of `keys` that it has a kernel for, each with that kernel; or else its one composite kernel."""
+    composite = "CompositeImplicitAutograd"
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+        return [(composite, kernel_of(op, "CPU"))]
+    present = [key for key in keys if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)]
+    return [(key, kernel_of(op, key)) for key in present]
+
+
+def is_above_autograd(keys: Any) -> bool:
+    return bool(keys.has(_KEY.AutogradCPU) or keys.has(_KEY.AutogradCUDA))
+
+
+def permanent_library(namespace: str) -> torch.library.Library:
+    """One that is not taken down at exit either, when a daemon thread may be inside its kernels."""
+    library = torch.library.Library(namespace, "IMPL")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library.m))
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (held := finalizer.peek()) and held[0] is library:
+            finalizer.detach()
+    return library
+
+
+# Dynamo and Inductor, which take seconds to import and so are only looked up
+
+FX_FILENAME = "<eval_with_key>"  # how the files of the code that FX generates begin
+
+
+def constant_when_traced(function: _F) -> _F:
+    """torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hidden_from_dynamo(function: _F) -> _F:
+    """Dynamo would otherwise try to compile a Python kernel that a compiled function's eager part reaches."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+class TracedFrame(NamedTuple):
+    filename: str
+    lineno: int
+    function: str
+    module: torch.nn.Module | None  # the frame's `self`, if it is one
+
+
+def _dynamo_translator() -> Any:
+    """That of the outermost frame that this thread is tracing, or None."""
+    return getattr(getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None), "current_tx", None)
+
+
+def traced_frames() -> list[TracedFrame]:
+    """The calls that Dynamo is in the middle of tracing, innermost first. Empty if it is not tracing."""
+    root = _dynamo_translator() if torch._guards.CompileContext.try_get() else None
+    frames = []
+    translator = root and root.output.current_tx
+    while translator is not None:
+        code = translator.f_code
+        variable = translator.symbolic_locals.get(
+            code.co_varnames[0] if code.co_name == "forward" and code.co_argcount else "self"
+        )
+        owner = getattr(variable, "value", None)
+        module = owner if isinstance(owner, torch.nn.Module) else None
+        frames.append(TracedFrame(code.co_filename, translator.lineno, code.co_name, module))
+        translator = translator.parent
+    return frames
+
+
+def is_tracing_for_inductor() -> bool:
+    root = _dynamo_translator()
+    backend = root and root.output.compiler_fn
+    return "inductor" in (getattr(backend, "_compiler_name", None), getattr(backend, "compiler_name", None))
+
+
+def has_inductor_compiled() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return "torch._inductor.compile_fx" in sys.modules and bool(counters.get("inductor"))
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    """Whether Inductor wrote the frame's code, or it is a mode or a subclass that passes a call on."""
+    is_handler = frame.f_code.co_name in ("__torch_dispatch__", "__torch_function__")
+    return is_handler or str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
+
+
+# Modules and their replicas
+
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+# What torch.compile and torch.export call the module that they wrap.
+WRAPPER_ATTRIBUTES = ("_orig_mod", "_export_root")
+_Uninitialized = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameter_shapes(module: torch.nn.Module) -> list[torch.Size]:
+    return [parameter.shape for parameter in module._parameters.values() if type(parameter) is torch.nn.Parameter]
 
 
 def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -304,6 +316,10 @@ def _with_values(tensors: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
     return [pair for pair in tensors.items() if pair[1] is not None and not isinstance(pair[1], _Uninitialized)]
 
 
+def is_replica(module: torch.nn.Module) -> bool:
+    return "_former_parameters" in module.__dict__
+
+
 def replicate_in_place(network: torch.nn.Module, shares_buffers: bool) -> torch.nn.Module:
     """One replica as `torch.nn.parallel.replicate` makes them, but on the network's own device."""
     copies = {module: module._replicate_for_data_parallel() for module in network.modules()}
@@ -319,3 +335,19 @@ def replicate_in_place(network: torch.nn.Module, shares_buffers: bool) -> torch.
         for name, tensor in copy._former_parameters.items():
             setattr(copy, name, tensor)
     return copies[network]  # type: ignore[no-any-return]
+
+
+# Training loops
+
+ExceptionWrapper: Any = torch._utils.ExceptionWrapper
+
+
+def restart_scaler_step(scaler: Any) -> None:
+    """Makes a GradScaler forget what it has unscaled. Both `update()` and a new step may follow."""
+    if scaler._scale is None:
+        return
+    for state in scaler._per_optimizer_states.values():
+        state["stage"] = torch.amp.grad_scaler.OptState.READY
+    # update() wants at least one verdict on overflow; a step that never ran has none.
+    verdict = {scaler._scale.device: torch.zeros_like(scaler._scale)}
+    scaler._per_optimizer_states[None]["found_inf_per_device"] = verdict

@@ -58,7 +58,7 @@ class _Origin(enum.Enum):
 def _origin(filename: str) -> _Origin:
     if filename == _PACKAGE + "_demo.py":
         return _Origin.USER
-    if filename.startswith((_PACKAGE, _TORCH, "<eval_with_key>")):
+    if filename.startswith((_PACKAGE, _TORCH, _torch_internals.FX_FILENAME)):
         return _Origin.INTERNAL
     is_installed = f"{os.sep}site-packages{os.sep}" in filename or f"{os.sep}dist-packages{os.sep}" in filename
     return _Origin.LIBRARY if is_installed or filename.startswith((_STANDARD_LIBRARY, "<frozen ")) else _Origin.USER

@@ -12,8 +12,6 @@ from safeops import _torch_internals
 from safeops._faults.settings import settings
 from safeops._guard.rule import Call, Use, table_of
 
-KEY = "FuncTorchBatched"
-
 
 def scan_unwrapped(use: Use, call: Call) -> bool:
     """False if the index has no real memory to scan."""

@@ -15,7 +15,6 @@ are installed once and never removed; leaving the guard only makes them pass eac
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -25,6 +24,7 @@ import torch
 
 from safeops import _torch_internals
 from safeops._faults.errors import SafeOpsError
+from safeops._faults.forks import in_forked_child
 from safeops._faults.settings import interception
 from safeops._guard import batched
 from safeops._guard.intercept import intercept
@@ -33,14 +33,12 @@ from safeops._guard.table import RULES
 _KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
 
 _holders: set[object] = set()
-_library: torch.library.Library | None = None
 _lock = threading.Lock()
 
 
 def switch_on(holder: object) -> None:
-    global _library
     with _lock:
-        _library = _library or _install()
+        _install()
     _holders.add(holder)
 
 
@@ -48,7 +46,23 @@ def switch_off(holder: object) -> None:
     _holders.discard(holder)
 
 
-def _install() -> torch.library.Library:
+def _install() -> None:
+    """Takes up where an interrupted call stopped. Starting again would take our own kernels for the originals."""
+    library, kernels = _installation()
+    if not kernels:
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        while kernels:
+            op, key, kernel = kernels[-1]
+            # Over another library's override, if there is one: that is then the original.
+            library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+            kernels.pop()
+
+
+@functools.cache
+def _installation() -> tuple[torch.library.Library, list[tuple[Any, str, Callable[..., Any]]]]:
+    """The library, and the kernels that it still lacks."""
     # Every original first: an override at one key can change what another resolves to.
     kernels = [
         (op, key, _kernel(functools.partial(intercept, rule, name.endswith("_")), original))
@@ -57,32 +71,34 @@ def _install() -> torch.library.Library:
         for op in _torch_internals.aten_overloads(name)
         for key, original in _torch_internals.kernels_of(op, _KEYS)
     ]
+    key = _torch_internals.VMAP_KEY
     for op, handler in batched.HANDLERS.items():
-        kernels.append((op, batched.KEY, _kernel(handler, torch.library.get_kernel(op, batched.KEY).call_boxed)))
-    library = _torch_internals.permanent_library("aten")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for op, key, kernel in kernels:
-            library.impl(op, kernel, key, with_keyset=True)
-    return library
+        kernels.append((op, key, _kernel(handler, _torch_internals.kernel_of(op, key))))
+    return _torch_internals.permanent_library("aten"), kernels
 
 
 def _kernel(handler: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if not _holders or interception.is_on:
             return original(keys, *args, **kwargs)
+        had_grad = torch.is_grad_enabled()
         try:
             with _torch_internals.no_torch_function():
                 return handler(functools.partial(original, keys), keys, args, kwargs)
         except SafeOpsError as fault:
             raise fault.with_traceback(None)  # noqa: B904  (the same exception, without our frames)
+        except BaseException:
+            # An interrupt can land in a `with` block's own exit, and would leave the guard off for this thread.
+            interception.is_on, interception.phase, interception.must_raise = False, "forward", False
+            torch.set_grad_enabled(had_grad)
+            raise
 
     return _torch_internals.hidden_from_dynamo(guarded)
 
 
-def _after_fork() -> None:
+def _renew_lock() -> None:
     global _lock
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+in_forked_child(_renew_lock)

@@ -1,0 +1,467 @@
+"""What safeops relies on in each private torch API. After a new release of torch, run this first."""
+
+import ast
+import gc
+import re
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import safeops
+from safeops import _torch_internals as internals
+from safeops._guard.table import RULES
+from tests.support import ROOT
+
+aten = torch.ops.aten
+
+
+def test_every_name_has_a_test_here():
+    statements = ast.parse(Path(internals.__file__).read_text()).body
+    names = {statement.name for statement in statements if isinstance(statement, ast.FunctionDef | ast.ClassDef)}
+    names |= {statement.targets[0].id for statement in statements if isinstance(statement, ast.Assign)}
+    names |= {statement.target.id for statement in statements if isinstance(statement, ast.AnnAssign)}
+    tested = set(re.findall(r"\binternals\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in names if not name.startswith("_")} - tested == set()
+
+
+def test_no_other_module_uses_a_private_name_that_is_not_ours():
+    trees = {path: ast.parse(path.read_text()) for path in (ROOT / "safeops").rglob("*.py")}
+    del trees[ROOT / "safeops" / "_torch_internals.py"]
+    nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+    known = {"_replace", "_make", "_asdict", "_fields", "_getframe", "_exit", "_GeneratorContextManager"}  # Python's
+    known |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    known |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+
+    def names_in(node):
+        match node:
+            case ast.Attribute(attr=name) if name not in known and not name.startswith("_safeops_"):
+                return [name]
+            case ast.Import():
+                return [
+                    part for alias in node.names if alias.name.startswith("torch") for part in alias.name.split(".")
+                ]
+            case ast.ImportFrom(module=module) if module.startswith("torch"):
+                return [*module.split("."), *(alias.name for alias in node.names)]
+        return []
+
+    assert [(path.name, name) for path, node in nodes for name in names_in(node) if re.match(r"_[^_]", name)] == []
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        self.frame = sys._getframe()
+        return op(*args, **(kwargs or {}))
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return NotImplemented
+
+
+def batched_backward(hook):
+    leaf = torch.ones(2, requires_grad=True)
+    middle = leaf * 1
+    middle.register_hook(lambda grad: (hook(grad), grad)[1])
+    torch.autograd.grad(middle * 1, leaf, torch.eye(2), is_grads_batched=True)
+
+
+def in_forward_mode(function):
+    with forward_ad.dual_level():
+        function(forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+
+
+def under_a_mode(function):
+    with Recorder():
+        function(torch.ones(2))
+
+
+SETTINGS = {
+    "eager": lambda function: function(torch.ones(2)),
+    "mode": under_a_mode,
+    "make_fx": lambda function: make_fx(function)(torch.ones(2)),
+    "jit": lambda function: torch.jit.trace(function, torch.ones(2), check_trace=False),
+    "vmap": lambda function: torch.vmap(function)(torch.ones(2, 2)),
+    "grad": lambda function: torch.func.grad(function)(torch.ones(2)),
+    "forward mode": in_forward_mode,
+    "batched backward": batched_backward,
+}
+
+
+def where(holds):
+    """The settings in which it holds of the tensor at hand."""
+
+    def holds_in(run):
+        answers = []
+        run(lambda tensor: (answers.append(holds(tensor)), tensor.sum())[1])
+        return answers[0]
+
+    return {name for name, run in SETTINGS.items() if holds_in(run)}
+
+
+# Modes, tracers and transforms
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_question_tells_its_settings_apart():
+    assert where(internals.are_plain) == {"eager"}
+    assert where(lambda _: internals.dispatch_modes()) == {"mode", "make_fx"}
+    assert where(lambda _: internals.is_traced()) == {"make_fx"}
+    assert where(lambda _: internals.is_jit_tracing()) == {"jit"}
+    assert where(lambda _: internals.in_transform()) == {"vmap", "grad"}
+    assert where(internals.is_batched) == {"vmap"}
+    assert where(lambda _: internals.in_forward_mode()) == {"forward mode"}
+    assert where(lambda _: internals.in_backward()) == {"batched backward"}
+    assert where(lambda tensor: internals.stored_values(tensor) is None) == {"vmap", "grad", "batched backward"}
+
+
+def test_hiding_a_call():
+    tensor = torch.ones(2).as_subclass(Subclass)
+    with internals.no_torch_function():
+        assert type(tensor + 1) is torch.Tensor
+    with Recorder() as recorder:
+        with internals.hidden_from_dispatch_modes():
+            tensor.sin()
+        torch.ones(1)
+    assert recorder.ops == [aten.ones.default]
+
+
+def test_stepping_outside_transforms():
+    batch, seen = torch.arange(6.0).view(3, 2), []
+
+    def look(row):
+        whole = internals.without_transforms(row)
+        with internals.outside_transforms():
+            seen.append((whole.tolist(), torch.ones(1).data_ptr() != 0))  # a wrapper has no data
+        return row.sum()
+
+    torch.vmap(torch.func.grad(look))(batch)
+    assert seen == [(batch.tolist(), True)]
+
+
+# Tensors, and the memory behind them
+
+
+def test_plain_and_real_tensors():
+    dense = torch.ones(2)
+    assert (type(dense), type(nn.Linear(1, 1).weight)) == internals.PLAIN_TYPES
+    assert not internals.are_plain(dense, dense.as_subclass(Subclass))
+    assert internals.is_real(dense.as_subclass(Subclass))
+    unreal = [dense.to("meta"), dense.to_sparse(), torch._to_functional_tensor(dense), Wrapper(dense)]
+    assert not any(map(internals.is_real, unreal))
+
+
+@pytest.fixture
+def library():
+    with torch.library._scoped_library("safeops_test", "DEF") as library:
+        library.define("probe(Tensor x) -> Tensor")
+        yield library
+
+
+def test_what_a_kernel_can_tell_from_its_keys(library):
+    seen = []
+
+    def kernel(keys, x):
+        seen.append((internals.is_above_autograd(keys), internals.are_real(keys, [x])))
+        return x.clone()
+
+    for key in ("AutogradCPU", "CPU"):
+        library.impl("probe", kernel, key, with_keyset=True)
+    probe = torch.ops.safeops_test.probe
+    probe(torch.ones(1))
+    with internals.below_autograd():
+        probe(torch.ones(1))
+    torch.func.grad(probe)(torch.ones(()))
+    probe(torch._efficientzerotensor(1))
+    assert seen == [(True, True), (False, True), (True, False), (True, False)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_stored_values():
+    dense, freed = torch.eye(2), torch.ones(2)
+    freed.untyped_storage().resize_(0)
+    nested = torch.nested.nested_tensor([dense[0], dense[1, :1]])
+    for tensor, expected in [(dense, 4), (dense.to_sparse(), 2), (dense.to_sparse_csr(), 2), (nested, 3)]:
+        values, suffix = internals.stored_values(tensor)
+        assert (values.numel(), values.tolist()) == (expected, eval(f"tensor{suffix}").tolist())
+    assert [internals.stored_values(tensor) for tensor in (freed, torch._efficientzerotensor(2))] == [None, None]
+
+
+def test_views_and_versions():
+    base = torch.ones(4, requires_grad=True) * 2
+    view = base[1:]
+    assert (internals.is_view(view), internals.is_view(base)) == (True, False)
+    assert internals.base_of(view) is base
+    assert (internals.node_of_base(view), internals.node_of_base(base)) == (base.grad_fn, None)
+    assert (internals.shares_storage(view, base), internals.shares_storage(view, base.clone())) == (True, False)
+    reshaped = internals.reshape_temporary(base, (2, 2))
+    assert (reshaped.shape, reshaped.data_ptr(), internals.is_view(reshaped)) == ((2, 2), base.data_ptr(), False)
+    before = internals.version(base)
+    view.add_(1)
+    assert internals.version(base) == before + 1
+    with torch.inference_mode():
+        assert internals.version(torch.ones(1)) is None
+
+
+def test_dtensor():
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        local = torch.ones(2, 3)
+        whole = DTensor.from_local(local, init_device_mesh("cpu", (2,)), [Shard(1)])
+        assert (internals.is_dtensor(whole), internals.is_dtensor(local.as_subclass(Subclass))) == (True, False)
+        assert [internals.is_sharded(whole, dim) for dim in (0, 1, -1)] == [False, True, True]
+        assert internals.local_part(whole).data_ptr() == local.data_ptr()
+        assert internals.stored_values(whole)[0].shape == local.shape
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+# Autograd
+
+
+def test_a_function_applied_directly_and_its_node():
+    nodes = []
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            nodes.append(internals.running_node())
+            return grad * 3
+
+    leaf = torch.ones((), requires_grad=True)
+    output = internals.fast_apply(Double)(leaf)
+    output.backward()
+    assert (output.item(), leaf.grad.item(), nodes, internals.running_node()) == (2, 3, [output.grad_fn], None)
+
+
+def test_saved_tensor_hooks():
+    assert not internals.saved_tensors_are_hooked()
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.saved_tensors_are_hooked()
+
+
+# The dispatcher
+
+
+def test_a_direct_call_skips_torch_function():
+    result = internals.direct_caller(aten.neg)(torch.ones(1).as_subclass(Subclass))
+    assert (type(result), result.item()) == (torch.Tensor, -1)
+
+
+def test_overloads_and_their_kernels():
+    assert set(internals.aten_overloads("gather")) == {aten.gather.default, aten.gather.out}
+    assert [name for rule in RULES for name in rule.aten_names if not internals.aten_overloads(name)] == []
+    ((key, _),) = internals.kernels_of(aten.take_along_dim.default, ["CPU"])
+    assert key == "CompositeImplicitAutograd"
+    ((key, kernel),) = internals.kernels_of(aten.nonzero.default, ["CPU", "SparseCPU"])
+    assert (key, kernel(torch.DispatchKeySet(torch.DispatchKey.CPU), torch.tensor([0, 1])).tolist()) == ("CPU", [[1]])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_kernel_for_vmap_can_call_the_one_that_it_overrode():
+    original, seen = internals.kernel_of(aten.sinh.default, internals.VMAP_KEY), []
+
+    def kernel(keys, x):
+        seen.append(internals.is_batched(x))
+        return original(keys, x)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sinh", kernel, internals.VMAP_KEY, with_keyset=True)
+        assert (torch.vmap(torch.sinh)(torch.zeros(2)).tolist(), seen) == ([0, 0], [True])
+
+
+def test_a_permanent_library_outlives_its_handle():
+    permanent = internals.permanent_library("aten")
+    permanent.impl("sinh", lambda x: x, "FPGA")  # a backend that nothing uses
+    assert not any(held[0] is permanent for held in filter(None, (f.peek() for f in list(weakref.finalize._registry))))
+    del permanent
+    gc.collect()
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::sinh", "FPGA")
+
+
+def test_the_frames_of_a_lookup():
+    """The guard reads these two variables of the running `F.embedding_bag`."""
+    assert {"offsets", "include_last_offset"} <= set(F.embedding_bag.__code__.co_varnames)
+    assert F.embedding.__globals__ is F.embedding_bag.__globals__ is vars(F)
+
+
+# Dynamo and Inductor
+
+
+def test_what_dynamo_is_tracing():
+    seen = []
+
+    @internals.constant_when_traced
+    def note():
+        seen.append((internals.traced_frames(), internals.is_tracing_for_inductor()))
+
+    class Inner(nn.Module):
+        def forward(self, x):
+            note()
+            return x + 1
+
+    def outer(x):
+        return inner(x)
+
+    inner = Inner()
+    compiled = torch.compile(outer, backend="eager", fullgraph=True)
+    compiled(torch.ones(1))
+    compiled(torch.ones(1))
+    ((frames, is_for_inductor),) = seen
+    assert [frame for frame in frames if frame.filename == __file__] == [
+        internals.TracedFrame(__file__, Inner.forward.__code__.co_firstlineno + 1, "forward", inner),
+        internals.TracedFrame(__file__, outer.__code__.co_firstlineno + 1, "outer", None),
+    ]
+    assert (is_for_inductor, internals.traced_frames()) == (False, [])
+
+
+def test_a_hidden_function_is_not_compiled():
+    graphs = []
+
+    def callee(x):
+        return x + 1
+
+    @internals.hidden_from_dynamo
+    def hidden(x):
+        return callee(x) * 2
+
+    @torch.compiler.disable(recursive=False)
+    def eager_part(function):
+        return function(torch.ones(1))
+
+    compiled = torch.compile(lambda function: eager_part(function), backend=lambda gm, _: (graphs.append(gm), gm)[1])
+    assert (compiled(hidden).item(), len(graphs)) == (4, 0)
+    assert (compiled(callee).item(), len(graphs)) == (2, 1)
+
+
+def test_inductor_shows_itself(library):
+    seen, callers = [], []
+
+    @internals.constant_when_traced
+    def note():
+        seen.append(internals.is_tracing_for_inductor())
+
+    def kernel(x):
+        frame = sys._getframe()
+        while frame := frame.f_back:
+            callers.append(frame)
+        return x.clone()
+
+    library.impl("probe", kernel, "CPU")
+    library.impl("probe", torch.empty_like, "Meta")
+    compiled = torch.compile(lambda x: (note(), torch.ops.safeops_test.probe(x))[1], fullgraph=True)
+    torch._dynamo.utils.counters.pop("inductor", None)
+    assert not internals.has_inductor_compiled()
+    compiled(torch.ones(1))
+    assert (seen, internals.has_inductor_compiled()) == ([True], True)
+    generated = next(frame for frame in callers if frame.f_code.co_name == "call")
+    assert (internals.is_plumbing(generated), internals.is_plumbing(sys._getframe())) == (True, False)
+
+
+def test_other_frames_that_are_not_the_users():
+    with Recorder() as recorder:
+        torch.ones(1)
+    assert internals.is_plumbing(recorder.frame)
+    assert torch.fx.symbolic_trace(nn.ReLU()).forward.__code__.co_filename.startswith(internals.FX_FILENAME)
+
+
+# Modules and their replicas
+
+
+def test_a_running_module_and_its_wrappers():
+    frames = []
+
+    class Model(nn.Module):
+        def forward(self, x):
+            frames.append(sys._getframe(1))
+            return x
+
+    model = Model()
+    model(0)
+    assert (frames[0].f_code, frames[0].f_locals["self"]) == (internals.MODULE_CALL, model)
+    assert internals.children(torch.compile(model)) == {internals.WRAPPER_ATTRIBUTES[0]: model}
+
+
+def test_the_name_that_export_gives_its_root():
+    model = nn.Sequential(safeops.nn.Embedding(3, 2))
+    for is_strict in (False, True):
+        program = torch.export.export(model, (torch.tensor([1]),), strict=is_strict).module()
+        with pytest.raises(safeops.OutOfBoundsError) as caught:
+            program(torch.tensor([7]))
+        assert caught.value.module == "0"
+
+
+def test_a_modules_own_state():
+    model = nn.BatchNorm1d(2)
+    model.inner, model.bias = nn.Linear(3, 3), None
+    assert internals.children(model) == {"inner": model.inner}
+    assert internals.parameter_shapes(model) == [(2,)]
+    assert [name for name, _ in internals.own_parameters(model)] == ["weight"]
+    assert [name for name, _ in internals.own_buffers(model)] == [name for name, _ in model.named_buffers()]
+    assert internals.own_parameters(nn.LazyLinear(1)) == []
+
+
+def test_a_replica_is_what_torch_makes(monkeypatch):
+    replicate = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(replicate, "_get_device_index", lambda device, *_: device)
+    monkeypatch.setattr(
+        replicate, "_broadcast_coalesced_reshape", lambda tensors, *_, **__: [[t.view_as(t) for t in tensors]]
+    )
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2))
+    theirs, ours = replicate.replicate(model, [0])[0], internals.replicate_in_place(model, shares_buffers=False)
+    for original, *replicas in zip(model.modules(), theirs.modules(), ours.modules(), strict=True):
+        assert [internals.is_replica(module) for module in (original, *replicas)] == [False, True, True]
+        assert vars(replicas[0]).keys() == vars(replicas[1]).keys()
+        for replica in replicas:
+            assert list(dict(internals.own_parameters(replica))) == list(dict(original.named_parameters(recurse=False)))
+    ours(torch.randn(3, 2)).sum().backward()
+    assert (model[0].weight.grad is not None, model[1].num_batches_tracked) == (True, 0)
+
+
+# Training loops
+
+
+def test_torch_carries_exceptions_in_this_wrapper():
+    assert torch.utils.data._utils.worker.ExceptionWrapper is internals.ExceptionWrapper
+    assert sys.modules["torch.nn.parallel.parallel_apply"].ExceptionWrapper is internals.ExceptionWrapper
+    with pytest.raises(KeyError, match="lost"):
+        internals.ExceptionWrapper((KeyError, KeyError("lost"), None)).reraise()
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_a_restarted_scaler_unscales_again(updates):
+    weight = torch.zeros((), requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.amp.GradScaler("cpu")
+    scaler.scale(weight).backward()
+    scaler.unscale_(optimizer)
+    optimizer.zero_grad()
+    internals.restart_scaler_step(scaler)
+    if updates:
+        scaler.update()
+    scaler.scale(weight).backward()
+    scaler.step(optimizer)
+    assert weight.item() == -1
