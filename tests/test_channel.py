@@ -1,5 +1,6 @@
 """The CUDA fault channel, where only the simulator can count calls and hold faults back."""
 
+import concurrent.futures
 import gc
 import tracemalloc
 
@@ -10,7 +11,7 @@ import safeops
 from safeops._faults import channel as channel_module
 from tests.cases import every_case
 from tests.simulator.device import WAITS_AND_COPIES
-from tests.support import fields, look_up, next_line, on_another_thread, pending, run_script
+from tests.support import fault_of, fields, look_up, next_line, on_another_thread, pending, run_script
 
 pytestmark = pytest.mark.simulator
 TABLE = torch.ones(3, 2)
@@ -175,6 +176,49 @@ def test_nothing_waits_during_a_capture(sim):
     ids, step = torch.tensor([1]), torch.optim.SGD([torch.ones(1, requires_grad=True)]).step
     sim.capture(lambda: (safeops.embedding(ids, TABLE), step()))
     assert pending().value == 9
+
+
+def beside_a_capture(sim, function):
+    """Runs it on a thread and a stream that are not the capture's."""
+
+    def work():
+        sim.use_stream(1)
+        return function()
+
+    return sim.capture(lambda: on_another_thread(work))()
+
+
+def test_raise_works_beside_another_threads_capture(sim):
+    assert beside_a_capture(sim, lambda: look_up([1], "cpu")).tolist() == [[1, 1]]
+    assert beside_a_capture(sim, lambda: fault_of(look_up, [7], "cpu")).value == 7
+
+
+def test_a_wait_that_fails_loses_nothing(sim):
+    step = torch.optim.SGD([torch.ones(1, requires_grad=True)]).step
+    look_up([9], "cpu", on_fault="defer")
+    sim.progress()
+    assert beside_a_capture(sim, lambda: look_up([1], "cpu")).tolist() == [[1, 1]]  # its poll fails in silence
+    with pytest.raises(RuntimeError, match="wait during a capture"):
+        beside_a_capture(sim, safeops.check)
+    assert fault_of(step).value == 9
+
+
+def test_a_step_does_not_pass_another_threads_wait(sim, monkeypatch):
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    step, drain, steps = torch.optim.SGD([weight], lr=1).step, sim.module.drain, []
+
+    def drain_slowly(*args):
+        if not steps:
+            steps.append(pool.submit(step))
+            concurrent.futures.wait(steps, timeout=0.2)
+        return drain(*args)
+
+    look_up([9], "cpu", on_fault="defer")
+    monkeypatch.setattr(sim.module, "drain", drain_slowly)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, safeops.collect():
+        pass
+    assert (fault_of(steps[0].result).value, weight.item()) == (9, 1)
 
 
 def test_a_forked_child_never_touches_the_parents_channel():

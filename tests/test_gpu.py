@@ -1,11 +1,15 @@
 """What only a real GPU can show. scripts/gpu-check runs these."""
 
+import signal
+import threading
+
 import pytest
 import torch
 
 import safeops
 from tests.cases import every_case, spoilt
-from tests.support import assert_equal, fault_of, fields, look_up, pending, run_script, stock
+from tests.interrupts import interruptible
+from tests.support import assert_equal, fault_of, fields, look_up, on_another_thread, pending, run_script, stock
 
 pytestmark = pytest.mark.gpu
 HALF_A_SECOND = 10**9  # in clock cycles
@@ -148,4 +152,61 @@ def test_a_hundred_million_bad_indices():
 
 
 def test_importing_does_not_start_cuda():
-    assert run_script("import safeops, torch; print(torch.cuda.is_initialized())").stdout == "False\n"
+    """Torch's own flag would not show what our copy of the runtime did, so this asks the driver."""
+    result = run_script("""
+        import ctypes, torch
+
+        def is_driver_started():
+            return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+        before = is_driver_started()
+        import safeops
+        with safeops.guard(on_fault="defer"):
+            torch.ones(2)[torch.tensor([1])]
+        print(is_driver_started() == before, torch.cuda.is_initialized())
+        torch.cuda.init()
+        print(is_driver_started())
+    """)
+    assert result.stdout == "True False\nTrue\n", result.stderr
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_no_context_is_made_on_a_device_that_is_not_used():
+    result = run_script("""
+        import torch
+        from tests.support import look_up, on_another_thread, pending
+
+        on_another_thread(lambda: look_up([7], "cuda:1", on_fault="defer"))
+        print(on_another_thread(pending).device, [torch._C._cuda_hasPrimaryContext(device) for device in (0, 1)])
+    """)
+    assert result.stdout == "cuda:1 [False, True]\n", result.stderr
+
+
+def test_raise_works_beside_another_threads_capture():
+    table, bad = torch.ones(3, device="cuda"), torch.tensor([7], device="cuda")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def scan():
+        with torch.cuda.stream(stream):
+            return fault_of(safeops.check_range, bad, 0, 3).value
+
+    torch.cuda.synchronize()
+    assert scan() == 7
+    with torch.cuda.graph(graph):
+        doubled = table * 2
+        assert on_another_thread(scan) == 7
+    graph.replay()
+    assert doubled.tolist() == [2, 2, 2]
+
+
+@interruptible()
+def test_an_interrupt_during_a_real_wait():
+    table, bad = torch.ones(3, 2, device="cuda"), torch.tensor([7], device="cuda")
+    for mode in ("raise", "defer"):
+        look_up([0], "cuda", on_fault=mode)
+        torch.cuda._sleep(4 * HALF_A_SECOND)
+        threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt), safeops.options(on_fault=mode):
+            safeops.embedding(bad, table)
+        assert look_up([1], "cuda").tolist() == [[1, 1]]
+    assert fields(pending(), "value", "repeats") == (7, 0)

@@ -22,29 +22,27 @@ py::tuple to_tuple(const Fault& fault) {
                         tally.lowest, tally.highest, fault.ticket, fault.context, fault.repeats);
 }
 
-// Empty during a capture, which a wait on any device would break.
-std::optional<std::vector<Fault>> drain_devices(bool only_rung) {
-  const py::gil_scoped_release released;
-  bool is_capturing = false;
+bool is_capturing() {
+  bool is_any = false;
   for (const int device : cuda::deferring_devices(false)) {
-    on_device(device, [&](const cuda::Queue& queue) { is_capturing |= cuda::is_capturing(queue); });
+    on_device(device, [&](const cuda::Queue& queue) { is_any |= cuda::is_capturing(queue); });
   }
-  if (is_capturing) return std::nullopt;
-  std::vector<Fault> faults;
-  for (const int device : cuda::deferring_devices(only_rung)) {
-    on_device(device, [&](const cuda::Queue& queue) {
-      for (const Fault& fault : cuda::drain(queue)) faults.push_back(fault);
-    });
-  }
-  return faults;
+  return is_any;
 }
 
-py::object drain(bool only_rung) {
-  const auto faults = drain_devices(only_rung);
-  if (!faults) return py::none();
-  py::list tuples;
-  for (const Fault& fault : *faults) tuples.append(to_tuple(fault));
-  return tuples;
+// False during a capture, which a wait would break. The faults go into the caller's list: they exist
+// nowhere else, and a result is dropped if a KeyboardInterrupt is due or a later device fails.
+bool drain(bool only_rung, py::list into) {
+  if (is_capturing()) return false;
+  for (const int device : cuda::deferring_devices(only_rung)) {
+    std::vector<Fault> faults;
+    {
+      const py::gil_scoped_release released;
+      on_device(device, [&](const cuda::Queue& queue) { faults = cuda::drain(queue); });
+    }
+    for (const Fault& fault : faults) into.append(to_tuple(fault));
+  }
+  return true;
 }
 
 void add_constants(py::module_& module) {
@@ -88,7 +86,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   add_constants(module);
   module.def("last_fault", [] { return to_tuple(last_fault().value()); });
   module.def("has_rung", [] { return !cuda::deferring_devices(true).empty(); });
-  module.def("drain", &drain, py::arg("only_rung"));
+  module.def("drain", &drain, py::arg("only_rung"), py::arg("into"));
   module.def("advise_huge_pages", &cpu::advise_huge_pages);
   // An exit handler in Python cannot set the status without skipping the other handlers.
   module.def("fail_after_exit_handlers", [] { return Py_AtExit([] { std::exit(EXIT_FAILURE); }) == 0; });

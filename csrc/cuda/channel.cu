@@ -9,7 +9,7 @@
 namespace safeops::cuda {
 namespace {
 
-// Static, because cudaMalloc fails once torch's allocator has filled the card.
+// Static, so that it needs no cudaMalloc. Under lazy loading it still takes its room at the first call.
 __device__ Record record_pool[kWaitingRecords + kDeferredRecords];
 
 __global__ void count_replay_kernel(Record* record) {
@@ -30,7 +30,8 @@ void check_opening(cudaError_t status, int device) {
         "opening the fault channel (inside a CUDA graph capture, first warm up with one safeops call on this device)");
 }
 
-// Lets this thread allocate while a stream, its own or another thread's, is being captured.
+// Lets this thread allocate, or wait for a stream, while another stream is being captured by any thread.
+// By default that would fail, and end the capture too.
 class RelaxedCapture {
  public:
   explicit RelaxedCapture(int device) { check_opening(cudaThreadExchangeStreamCaptureMode(&mode_), device); }
@@ -71,7 +72,7 @@ class Channel::Loan {
   Channel& channel_;
 };
 
-Channel::Channel(int device) : free_records_(kWaitingRecords) {
+Channel::Channel(int device) : device_(device), free_records_(kWaitingRecords) {
   const RelaxedCapture relaxed(device);
   int current = -1;
   check_opening(cudaGetDevice(&current), device);
@@ -123,6 +124,7 @@ std::optional<Fault> Channel::run_and_wait(cudaStream_t stream, const Enqueue& e
 }
 
 std::optional<Fault> Channel::settle(cudaStream_t stream, int record) {
+  const RelaxedCapture relaxed(device_);
   check(cudaStreamSynchronize(stream), "waiting for the stream (an earlier kernel may be the cause)");
   if (bells_[record] == 0) return std::nullopt;
   return take(stream, record, 1, record).at(0);
@@ -158,6 +160,7 @@ void Channel::run_deferred(cudaStream_t stream, const Route& route, const Enqueu
 }
 
 std::vector<Fault> Channel::drain(cudaStream_t stream) {
+  const RelaxedCapture relaxed(device_);  // for a capture on another device
   // The whole device, because a graph can be replayed on a stream that was never seen here.
   const auto wait = [] { check(cudaDeviceSynchronize(), "waiting for deferred checks"); };
   if (!has_rung()) wait();
@@ -167,19 +170,25 @@ std::vector<Fault> Channel::drain(cudaStream_t stream) {
   return take(stream, kWaitingRecords, deferred_in_use_, kDeferredBell);
 }
 
-// No launch that can write these records is in flight.
+// No launch of ours that can write these records is in flight, but another thread may replay a graph
+// at any moment. So a record is cleared only once a fault has been read from it.
 std::vector<Fault> Channel::take(cudaStream_t stream, int first, int count, int bell) {
   const char* doing = "reading a fault";
   std::vector<Record> records(count);
-  const size_t bytes = count * sizeof(Record);
   bells_[bell] = 0;
-  check(cudaMemcpyAsync(records.data(), records_ + first, bytes, cudaMemcpyDeviceToHost, stream), doing);
-  check(cudaMemsetAsync(records_ + first, 0, bytes, stream), doing);
-  check(cudaStreamSynchronize(stream), doing);  // the next launch may be on another stream
+  check(cudaMemcpyAsync(records.data(), records_ + first, count * sizeof(Record), cudaMemcpyDeviceToHost, stream),
+        doing);
+  check(cudaStreamSynchronize(stream), doing);
   std::vector<Fault> faults;
-  for (const Record& record : records) {
-    if (const auto fault = fault_in(record)) faults.push_back(*fault);
+  for (int i = 0; i < count; ++i) {
+    if (const auto fault = fault_in(records[i])) {
+      faults.push_back(*fault);
+      check(cudaMemsetAsync(records_ + first + i, 0, sizeof(Record), stream), doing);
+    } else if (records[i].owner != 0) {
+      bells_[bell] = 1;  // claimed but not yet filled, and its bell may have rung before it was cleared
+    }
   }
+  check(cudaStreamSynchronize(stream), doing);  // the next launch may be on another stream
   return faults;
 }
 

@@ -40,6 +40,7 @@ class Channel {
   std::optional<Fault> settle(cudaStream_t stream, int record);
   std::vector<Fault> take(cudaStream_t stream, int first, int count, int bell);
 
+  int device_;
   int multiprocessors_;
   int architecture_;
   Record* records_;

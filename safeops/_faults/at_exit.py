@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import traceback
 
 from safeops import _native
 from safeops._faults import ledger
@@ -20,7 +21,10 @@ def install() -> None:
 
 
 def _print_pending() -> bool:
-    settle()
+    try:
+        settle()
+    except (Exception, KeyboardInterrupt):  # such as a dead CUDA context; what is already known must still come out
+        traceback.print_exc()
     error = ledger.take_pending()
     if error:
         print(

@@ -48,7 +48,10 @@ def check() -> None:
     """Waits for the checks in flight, and raises the earliest deferred fault, if there is one."""
     settle()
     if error := ledger.take_pending():
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or this frame and the traceback would keep each other, and the caller's tensors
 
 
 @contextlib.contextmanager
@@ -67,14 +70,14 @@ def collect(
     errors: list[SafeOpsError] = []
     faults: ledger.Merged = {}
     channel.wait_for_replays()
-    ledger.collectors.append(faults)
     try:
+        ledger.open_collector(faults)
         yield errors
     finally:
         try:
             settle()
         finally:
-            ledger.collectors[:] = [other for other in ledger.collectors if other is not faults]
+            ledger.close_collector(faults)
             errors += [fault.to_error() for fault in ledger.earliest_first(faults)]
     # Not while an exception is on its way out: the others may be in another collective, and it would never be seen.
     if all_ranks or group is not None:

@@ -7,15 +7,15 @@ context names everything else about the call, shapes included, and comes back wi
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections import OrderedDict
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from safeops import _native
 from safeops._faults import ledger
 from safeops._faults.fault import Fault
 from safeops._faults.finding import Finding, Site
+from safeops._faults.forks import in_forked_child
 from safeops._faults.ledger import Destination
 
 _MOST_CONTEXTS = 16_384
@@ -58,6 +58,7 @@ class _Channel:
     def reset(self) -> None:
         self.is_used = False
         self.guards_weights = False  # a call that an optimizer step must wait for may be in flight
+        self.is_waiting = False  # then `guards_weights` is cleared, but the faults are not yet filed
         self._replays_guard_weights = False
         self._lock = threading.RLock()
         self._drain_lock = threading.RLock()
@@ -104,19 +105,30 @@ class _Channel:
 
     def poll(self) -> None:
         """Files the faults whose bell has rung. With none, it costs one load from host memory."""
-        if _native.library.has_rung() and self._drain_lock.acquire(blocking=False):
-            try:
+        if not _native.library.has_rung():
+            return
+        try:  # around `acquire` too, since an interrupt can arrive as it returns
+            if self._drain_lock.acquire(blocking=False):
                 self._drain(only_rung=True)
-            finally:
+        finally:
+            try:  # noqa: SIM105  (an interrupt could arrive in `suppress` as well)
                 self._drain_lock.release()
+            except RuntimeError:  # another thread has it
+                pass
 
     def wait(self) -> None:
         """Waits for every call that did not, and files their faults."""
-        if self.is_used:
-            with self._drain_lock:
-                guarded, self.guards_weights = self.guards_weights, self._replays_guard_weights
-                if not self._drain(only_rung=False):
-                    self.guards_weights |= guarded
+        if not self.is_used:
+            return
+        with self._drain_lock:
+            guarded, was_waiting, is_done = self.guards_weights, self.is_waiting, False
+            try:
+                self.is_waiting, self.guards_weights = True, self._replays_guard_weights
+                is_done = self._drain(only_rung=False)
+            finally:
+                if guarded and not is_done:
+                    self.guards_weights = True
+                self.is_waiting = was_waiting
 
     def wait_for_replays(self) -> None:
         """Before a collect() block opens, or it would take the faults of earlier replays."""
@@ -124,12 +136,18 @@ class _Channel:
             self.wait()
 
     def _drain(self, only_rung: bool) -> bool:
-        """False if a graph is being captured, so that nothing could be read."""
-        records = _native.library.drain(only_rung)
-        if records:
-            raws = sorted(map(RawFault._make, records), key=lambda raw: raw.ticket)
-            ledger.file([self._identify(raw) for raw in raws])
-        return records is not None
+        """False if nothing could be read, as during the capture of a graph."""
+        records: list[tuple[Any, ...]] = []
+        try:
+            return bool(_native.library.drain(only_rung, records))
+        except RuntimeError:
+            if only_rung:  # left to the next wait: the op that polls may not even use that device
+                return False
+            raise
+        finally:  # an interrupt during the wait arrives here, when the device has forgotten them
+            if records:
+                raws = sorted(map(RawFault._make, records), key=lambda raw: raw.ticket)
+                ledger.file([self._identify(raw) for raw in raws])
 
     def _identify(self, raw: RawFault) -> tuple[Fault, Destination]:
         shift = _native.library.CONTEXT_SHIFT
@@ -145,6 +163,4 @@ class _Channel:
 
 
 channel = _Channel()
-
-# A forked child has neither the parent's CUDA context nor its bells.
-os.register_at_fork(after_in_child=channel.reset)
+in_forked_child(channel.reset)

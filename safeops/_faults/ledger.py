@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import multiprocessing
-import os
 import threading
 import warnings
 from collections import Counter
@@ -16,6 +15,7 @@ from safeops._faults import ranks
 from safeops._faults.errors import CallSite, SafeOpsError, SafeOpsWarning
 from safeops._faults.fault import Fault
 from safeops._faults.finding import Site
+from safeops._faults.forks import in_forked_child
 
 # "raise", "defer", "warn", the depth of the collect() block that takes the fault, or a function
 # that takes it as mere evidence, which is neither counted nor logged.
@@ -66,13 +66,16 @@ def error_to_raise(fault: Fault) -> SafeOpsError:
 def about_to_raise(error: SafeOpsError) -> SafeOpsError:
     with _lock:
         _counts[error.call_site] += 1
-    ranks.announce(_logged(error, logging.ERROR))
+    _log(error, logging.ERROR)
+    ranks.announce(error)
     return error
 
 
 def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
     """Takes faults that are not raised on the spot, earliest first."""
-    to_warn_of = []
+    news: list[tuple[SafeOpsError, bool]] = []  # with whether it is pending
+    milestones: list[tuple[int, SafeOpsError]] = []
+    to_warn_of: list[SafeOpsError] = []
     with _lock:
         for fault, destination in faults:
             if callable(destination):
@@ -82,17 +85,39 @@ def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
             before = _counts[call_site]
             _counts[call_site] = total = before + 1 + fault.repeats
             if destination != "warn":
-                _merge(fault, _holder(destination))
+                holder = _holder(destination)
+                if _merge(fault, holder):
+                    news.append((fault.to_error(), holder is _pending))
             elif (fault.site.op, call_site) not in _warned:
                 _warned.add((fault.site.op, call_site))
-                to_warn_of.append(_logged(fault.to_error(), logging.WARNING))
+                to_warn_of.append(fault.to_error())
             elif len(str(total)) > len(str(before)):
-                logger.warning("%d faults so far at this call site. The latest:\n%s", total, fault.to_error())
+                milestones.append((total, fault.to_error()))
+    # Outside the lock: a handler may wait for a thread that is in an op, such as one that prints a tensor.
+    for error, is_pending in news:
+        _log(error, logging.ERROR)
+        if is_pending:
+            ranks.announce(error)
+    for total, error in milestones:
+        logger.warning("%d faults so far at this call site. The latest:\n%s", total, error)
+    for error in to_warn_of:
+        _log(error, logging.WARNING)
     # Last, because a warning filter may turn one into an exception.
     for error in to_warn_of:
         warning = SafeOpsWarning(str(error))
         warning.fault = error
         warnings.warn_explicit(warning, SafeOpsWarning, *(error.call_site or ("safeops", 0)))
+
+
+def open_collector(faults: Merged) -> None:
+    with _lock:
+        collectors.append(faults)
+
+
+def close_collector(faults: Merged) -> None:
+    """From here on, no thread adds to `faults`."""
+    with _lock:
+        collectors[:] = [other for other in collectors if other is not faults]
 
 
 def take_pending() -> SafeOpsError | None:
@@ -114,20 +139,17 @@ def _holder(destination: Destination) -> Merged:
     return open_blocks[-1] if open_blocks else _pending
 
 
-def _merge(fault: Fault, holder: Merged) -> None:
-    if first := holder.get(fault.site):
+def _merge(fault: Fault, holder: Merged) -> bool:
+    """Whether it is the first of its site."""
+    first = holder.setdefault(fault.site, fault)
+    if first is not fault:
         first.repeats += 1 + fault.repeats
-    else:
-        holder[fault.site] = fault
-        error = _logged(fault.to_error(), logging.ERROR)
-        if holder is _pending:
-            ranks.announce(error)
+    return first is fault
 
 
-def _logged(error: SafeOpsError, level: int) -> SafeOpsError:
+def _log(error: SafeOpsError, level: int) -> None:
     # Not the exception itself: a handler that kept it would keep its traceback's tensors too.
     logger.log(level, "%s: %s", type(error).__name__, str(error), extra={"fault": error.to_dict()})
-    return error
 
 
 def reset() -> None:
@@ -141,4 +163,4 @@ def reset() -> None:
     watches.clear()
 
 
-os.register_at_fork(after_in_child=reset)
+in_forked_child(reset)

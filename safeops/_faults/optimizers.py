@@ -77,7 +77,7 @@ def _stop_if_faulty(
 
 
 def _wait_and_raise(optimizer: Optimizer, scaler: torch.amp.GradScaler | None, are_gradients_final: bool) -> None:
-    if channel.guards_weights or ledger.watches:
+    if channel.guards_weights or channel.is_waiting or ledger.watches:
         settle()
     error = ledger.take_pending()
     if error:
@@ -90,7 +90,10 @@ def _wait_and_raise(optimizer: Optimizer, scaler: torch.amp.GradScaler | None, a
         optimizer.zero_grad(set_to_none=not channel.has_graphs)  # a graph holds the gradients' addresses
         if scaler is not None and scaler.is_enabled():
             _torch_internals.restart_scaler_step(scaler)
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or this frame and the traceback would keep each other, and the caller's tensors
 
 
 def _suspect_every_optimizer(error: SafeOpsError) -> None:

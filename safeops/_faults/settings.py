@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from torch.compiler import is_exporting
 
+from safeops._faults.forks import in_forked_child
 from safeops._faults.place import Place, current_place
 
 OnFault = Literal["raise", "defer", "warn"]
@@ -36,6 +37,10 @@ class _Settings:
     def __init__(self) -> None:
         self._defaults = {"on_fault": self.on_fault, "finite": self.finite}
         self._blocks: dict[object, dict[str, str]] = {}  # threads may leave them in any order
+        self._lock = threading.RLock()
+        in_forked_child(self._renew_lock)
+
+    def _renew_lock(self) -> None:
         self._lock = threading.RLock()
 
     def configure(self, options: dict[str, str]) -> None:

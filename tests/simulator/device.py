@@ -36,6 +36,7 @@ class Simulator:
         self.progress = self._c.sim_progress
         self.use_stream = self._c.sim_use_stream
         self.fail_launch_after = self._c.sim_fail_launch_after
+        self.signal_in_next_wait = self._c.sim_signal_in_next_wait
         self.device = 1
 
     @contextlib.contextmanager

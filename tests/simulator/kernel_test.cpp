@@ -237,6 +237,19 @@ void test_replays_do_not_merge() {
   }
 }
 
+void test_a_replay_during_a_drain() {
+  const auto captured = lookup({70}), launched = lookup({80});
+  sim_begin_capture(1, 3);
+  captured.run(Action::kGather, Dtype::kFloat, false, false, {1, 3, true}, 3);
+  const int graph = sim_end_capture(1, 3);
+  launched.run(Action::kGather, Dtype::kFloat, false, false, {2, 4, false});
+  sim::after_next_copy([&] { sim_replay(graph, 1, 2); });
+  for (const int64_t index : {80, 70}) {
+    const std::vector<Fault> faults = drain();
+    EXPECT(faults.size() == 1 && faults[0].tally.first.index == index);
+  }
+}
+
 }  // namespace
 
 int main() try {
@@ -244,6 +257,7 @@ int main() try {
   cudaSetDevice(1);
   test_replays_do_not_merge();  // first, so that the channel opens inside a capture
   test_queued_streams();
+  test_a_replay_during_a_drain();
   test_overflow_is_seen_once();
   current_case = "bags";
   for (const int64_t width : {1, 3, 8, 20}) {

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -49,6 +50,8 @@ std::map<std::string, int64_t> counts;
 std::vector<std::vector<Work>> graphs;
 bool is_held = false;
 int launches_until_failure = -1;
+std::function<void()> next_copy_hook;
+int signal_in_next_wait = 0;
 int driver_version = CUDART_VERSION;
 cudaError_t load_status = cudaSuccess;
 std::string kernel_failure;  // sticky, as on a device
@@ -59,6 +62,12 @@ thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 std::unique_lock<std::recursive_mutex> enter(const char* function) {
   std::unique_lock lock(mutex);
   ++counts[function];
+  return lock;
+}
+
+std::unique_lock<std::recursive_mutex> enter_wait(const char* function) {
+  auto lock = enter(function);
+  if (signal_in_next_wait) std::raise(std::exchange(signal_in_next_wait, 0));
   return lock;
 }
 
@@ -80,6 +89,9 @@ bool is_any_stream_capturing() {
   return std::any_of(streams[0], streams[0] + kDevices * kStreamsPerDevice,
                      [](auto& s) { return s.captured.has_value(); });
 }
+
+// Every capture is in the global mode, which is torch's default, and so binds every thread and device.
+bool is_barred_by_a_capture() { return is_any_stream_capturing() && capture_mode != cudaStreamCaptureModeRelaxed; }
 
 void with_memory_of(int device, const std::function<void()>& body) {
   const auto protect = [&](int access) {
@@ -127,6 +139,8 @@ cudaError_t submit(cudaStream_t stream, Work work, bool may_run_now) {
 }  // namespace
 
 cudaStream_t stream(int device, int number) { return &streams[device][number]; }
+
+void after_next_copy(std::function<void()> hook) { next_copy_hook = std::move(hook); }
 
 bool is_mapped_host_memory(const void* address) {
   return std::any_of(mapped.begin(), mapped.end(), [&](const MappedMemory& memory) {
@@ -225,8 +239,7 @@ cudaError_t cudaFree(void* address) {
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned flags) {
   const auto lock = enter("cudaHostAlloc");
   if (!(flags & cudaHostAllocMapped)) return error("the simulator models mapped host memory only");
-  if (is_any_stream_capturing() && capture_mode != cudaStreamCaptureModeRelaxed)
-    return error("allocation during a capture");
+  if (is_barred_by_a_capture()) return error("allocation during a capture");
   const size_t words = (bytes + 3) / 4;
   *address =
       mapped.emplace_back(MappedMemory{std::vector<unsigned>(words, ~0u), std::vector<unsigned>(words)}).host.data();
@@ -243,7 +256,12 @@ cudaError_t cudaHostGetDevicePointer(void** device, void* host, unsigned) {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
   const auto lock = enter("cudaMemcpyAsync");
-  return submit(stream, [=](CUstream_st&) { std::memcpy(to, from, bytes); }, false);
+  const cudaError_t status = submit(stream, [=](CUstream_st&) { std::memcpy(to, from, bytes); }, false);
+  if (next_copy_hook) {
+    finish(*stream);
+    std::exchange(next_copy_hook, nullptr)();
+  }
+  return status;
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
@@ -252,15 +270,15 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  const auto lock = enter("cudaStreamSynchronize");
+  const auto lock = enter_wait("cudaStreamSynchronize");
   if (const char* misuse = stream_misuse(stream)) return error(misuse);
-  if (stream->captured) return error("wait during a capture");
+  if (stream->captured || is_barred_by_a_capture()) return error("wait during a capture");
   finish(*stream);
   return device_status();
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  const auto lock = enter("cudaDeviceSynchronize");
+  const auto lock = enter_wait("cudaDeviceSynchronize");
   if (is_any_stream_capturing()) return error("wait during a capture");
   finish_device(current_device);
   return device_status();
@@ -288,6 +306,7 @@ extern "C" __attribute__((visibility("default"))) void sim_install_driver(int ve
 
 void sim_hold(bool holds) { is_held = holds; }
 void sim_fail_launch_after(int launches) { launches_until_failure = launches; }
+void sim_signal_in_next_wait(int signal) { signal_in_next_wait = signal; }
 
 void sim_progress() {
   const std::lock_guard lock(mutex);

@@ -55,6 +55,8 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, size_t parameter_by
 cudaError_t symbol_address(void** address, const void* symbol, size_t bytes);
 bool is_mapped_host_memory(const void* address);
 cudaStream_t stream(int device, int number);
+// Stands for what another thread does between the next copy and whatever follows it.
+void after_next_copy(std::function<void()> hook);
 
 }  // namespace sim
 
@@ -70,6 +72,8 @@ void sim_progress();
 int64_t sim_count(const char* function);
 // Makes the launch after the next `launches` fail.
 void sim_fail_launch_after(int launches);
+// Sends this thread a signal inside the next synchronisation, which goes on, as a real one does.
+void sim_signal_in_next_wait(int signal);
 void sim_begin_capture(int device, int stream);
 int sim_end_capture(int device, int stream);
 void sim_replay(int graph, int device, int stream);

@@ -1,0 +1,162 @@
+"""A process's start, its forks and workers, and its end."""
+
+import contextlib
+import signal
+import threading
+
+import pytest
+import torch
+
+import safeops
+from safeops._faults import ledger
+from safeops._faults.channel import channel
+from safeops._faults.settings import settings
+from safeops._guard import overrides
+from tests.support import fault_of, fields, look_up, pending, run_script
+
+
+def test_nothing_looks_for_the_cuda_driver_until_a_cuda_tensor_comes():
+    """Our copy of the runtime loads the driver at its first call, which the dynamic linker can report."""
+    source = """
+        import contextlib, ctypes, os, torch
+        os.write(2, b"<mark>")
+        import safeops
+        with safeops.guard(on_fault="defer"), safeops.collect():
+            safeops.embedding(torch.tensor([7]), torch.ones(2, 2))
+        assert not torch.cuda.is_initialized()
+        os.write(2, b"<mark>")
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libcuda.so.absent")
+    """
+    result = run_script(source, LD_DEBUG="libs")
+    _, ours, control = result.stderr.split("<mark>")
+    assert (result.returncode, "libcuda.so" in ours, "libcuda.so" in control) == (0, False, True)
+
+
+def test_an_awkward_start():
+    """No fork handlers, another library's override, and an interrupt while the guard is first put in place."""
+    result = run_script("""
+        import os, warnings, multiprocessing.util, torch
+        del os.register_at_fork
+        import safeops
+
+        original, theirs = torch.library.get_kernel("aten::gather", "CPU"), torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            theirs.impl("gather", lambda keys, *args: original.call_boxed(keys, *args) + 1, "CPU", with_keyset=True)
+
+        impl, calls = torch.library.Library.impl, []
+        def interrupted_impl(*args, **kwargs):
+            calls.append(impl(*args, **kwargs))
+            if len(calls) == 20:
+                raise KeyboardInterrupt
+        torch.library.Library.impl = interrupted_impl
+
+        table, good, bad = torch.ones(2), torch.tensor([1]), torch.tensor([7])
+        for _ in range(2):
+            try:
+                with safeops.guard():
+                    print(table.gather(0, good).item())
+                    table.gather(0, bad)
+            except (KeyboardInterrupt, IndexError) as error:
+                print(type(error).__name__)
+    """)
+    assert result.stdout.split() == ["KeyboardInterrupt", "2.0", "OutOfBoundsError"], result.stderr
+
+
+class Lookups(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, item):
+        with safeops.guard(on_fault="defer"):  # which ends with a check
+            return torch.arange(3)[torch.tensor([(1, 7, 2, 0)[item]])].item()
+
+
+@contextlib.contextmanager
+def every_lock_held():
+    """By another thread, which a forked child does not have."""
+    held, done = threading.Event(), threading.Event()
+
+    def hold():
+        with ledger._lock, channel._lock, channel._drain_lock, settings._lock, overrides._lock:
+            held.set()
+            done.wait()
+
+    threading.Thread(target=hold).start()
+    try:
+        held.wait()
+        yield
+    finally:
+        done.set()
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_goes_on_after_a_fault_and_has_none_of_its_parents(start_method, device, request):
+    if start_method == "spawn" and request.node.callspec.params["device"] == "simulated":
+        pytest.skip("a spawned worker has no simulator")
+    look_up([9], device, on_fault="defer")
+    loader = torch.utils.data.DataLoader(
+        Lookups(), None, num_workers=1, multiprocessing_context=start_method, timeout=120
+    )
+    with every_lock_held():
+        batches = iter(loader)
+    assert next(batches) == 1
+    assert fields(fault_of(next, batches), "op", "value") == ("index", 7)
+    assert list(batches) == [2, 0]
+    assert fields(pending(), "value", "repeats") == (9, 0)
+
+
+def test_every_kind_of_ending():
+    """Each in a forked child that ends as an interpreter does, which saves importing torch again."""
+    result = run_script("""
+        import logging, os, resource, signal, sys, threading, time, torch, safeops
+        from safeops._faults.channel import channel
+
+        table, good = torch.ones(3), torch.tensor([1])
+
+        def in_daemon(work, is_ready):
+            threading.Thread(target=work, daemon=True).start()
+            is_ready.wait()
+
+        def parked_in_a_guarded_op(mode, bad_id):
+            is_parked = threading.Event()
+            logging.getLogger("safeops").addFilter(lambda _: (is_parked.set(), time.sleep(1000)))
+            safeops.configure(on_fault=mode)
+            in_daemon(lambda: table[torch.tensor([bad_id])], is_parked)
+
+        def busy_in_guarded_ops():
+            safeops.gather(table, 0, torch.tensor([6]), on_fault="defer")
+            has_begun = threading.Event()
+            def work():
+                while True:
+                    table[good], safeops.gather(table, 0, good, on_fault="defer"), has_begun.set()
+            in_daemon(work, has_begun)
+
+        def with_a_dead_context():
+            safeops.gather(table, 0, torch.tensor([7]), on_fault="defer")
+            def wait():
+                raise RuntimeError("device-side assert triggered")
+            channel.wait = wait
+
+        guard = safeops.guard()
+        guard.__enter__()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for ending in (
+            lambda: parked_in_a_guarded_op("raise", 4),
+            lambda: parked_in_a_guarded_op("defer", 5),
+            busy_in_guarded_ops,
+            with_a_dead_context,
+        ):
+            if os.fork() == 0:
+                signal.alarm(100)
+                ending()
+                sys.exit()
+            print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        os._exit(0)
+    """)
+    parked, parked_with_a_fault, busy, dead_context = map(int, result.stdout.split())
+    assert (parked, parked_with_a_fault, dead_context) == (0, 1, 1), result.stderr
+    assert busy in (1, -signal.SIGABRT)  # torch aborts if Python ends while a daemon thread is in any op
+    assert [result.stderr.count(f"[0] is {bad_id},") for bad_id in (4, 5, 6, 7)] == [0, 1, 1, 1]
