@@ -1,0 +1,100 @@
+"""Shows that memory stays flat over 100,000 faults in a row and a million clean calls, in each mode.
+
+Run it as `python -m tests.long_run`. The garbage collector is off, as it is in many training loops.
+"""
+
+import argparse
+import contextlib
+import gc
+import itertools
+import resource
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+import safeops
+from tests.simulator.device import simulator
+
+MODES = {
+    "raise": safeops.options,
+    "defer": lambda: safeops.options(on_fault="defer"),
+    "warn": lambda: safeops.options(on_fault="warn"),
+    "collect": safeops.collect,
+    "guard": safeops.guard,
+}
+MOST_GROWTH = 1 << 20  # bytes: a leak of one pointer for each clean call would be seven times this
+
+
+def calls(mode, device, is_bad):
+    """Between them they reach every raw op, and pass most kinds of optional tensor."""
+    ids, offsets = torch.tensor([0, 7 if is_bad else 1], device=device), torch.tensor([0], device=device)
+    table, rows, scales = (torch.zeros(shape, device=device) for shape in [(3, 2), (2, 2), (2,)])
+    values = scales / (0 if is_bad else 1)
+    if mode == "guard":
+        return [lambda: table[ids], lambda: table.index_add_(0, ids, rows)]
+    return [
+        lambda: safeops.embedding(ids, table),
+        lambda: safeops.index_add_(table, 0, ids, rows, alpha=2),
+        lambda: safeops.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=scales),
+        lambda: safeops.check_range(ids, 0, 3),
+        lambda: safeops.check_finite(values),
+    ]
+
+
+def growth(mode, device, is_bad, count, measure, pass_time=lambda: None):
+    """What `measure()` gains over `count` calls, once a tenth as many have filled the caches."""
+
+    def call(times):
+        for number, function in enumerate(itertools.islice(functions, times)):
+            with contextlib.suppress(safeops.SafeOpsError):
+                function()
+            if number % 10 == 9:
+                pass_time()
+
+    functions, measures = itertools.cycle(calls(mode, device, is_bad)), []
+    faults_before, warm_up = sum(safeops.fault_counts().values()), max(count // 10, 20)
+    gc.disable()
+    try:
+        with contextlib.suppress(safeops.SafeOpsError), warnings.catch_warnings():
+            warnings.simplefilter("ignore", safeops.SafeOpsWarning)
+            with MODES[mode]():
+                for times in (warm_up, count):
+                    call(times)
+                    measures.append(measure())
+    finally:
+        gc.enable()
+    assert sum(safeops.fault_counts().values()) - faults_before == is_bad * (warm_up + count)
+    return measures[1] - measures[0]
+
+
+def bytes_in_use():
+    """Resident, and in torch's hands on the GPU."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() + torch.cuda.memory_allocated()
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.long_run", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "simulated", "cuda"], default="cpu")
+    parser.add_argument("--mode", action="append", choices=MODES, help="by default, each")
+    parser.add_argument("--faults", type=int, default=100_000)
+    parser.add_argument("--calls", type=int, default=1_000_000)
+    arguments = parser.parse_args()
+    device, pass_time, is_flat = arguments.device, lambda: None, True
+    with contextlib.ExitStack() as stack:
+        if device == "simulated":
+            device, pass_time = "cpu", stack.enter_context(simulator().installed()).progress
+        for mode in arguments.mode or MODES:
+            for is_bad, count in [(True, arguments.faults), (False, arguments.calls)]:
+                grown = growth(mode, device, is_bad, count, bytes_in_use, pass_time)
+                is_flat &= grown <= MOST_GROWTH
+                print(
+                    f"{mode:8}{count:>10,} {'faults' if is_bad else 'clean calls':12}{grown // 1024:+6} KiB", flush=True
+                )
+    print("flat" if is_flat else f"not flat: a run grew by more than {MOST_GROWTH // 1024} KiB")
+    return 0 if is_flat else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""Nothing is retained from call to call, and running out of memory does no harm. long_run.py measures bytes."""
+
+import contextlib
+import gc
+import logging
+import resource
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+
+import safeops
+from tests.long_run import MODES, growth
+from tests.simulator.device import simulator
+from tests.support import fault_of, look_up, pending
+
+CALLS = 100
+
+
+@pytest.fixture
+def _no_log(monkeypatch):
+    monkeypatch.setattr(logging.getLogger("safeops"), "disabled", True)  # pytest would keep every record
+
+
+@pytest.mark.usefixtures("_no_log")
+@pytest.mark.parametrize("is_bad", [True, False], ids=["faults", "clean"])
+@pytest.mark.parametrize("mode", MODES)
+def test_no_objects_are_retained(mode, is_bad, device, request):
+    pass_time = simulator().progress if request.node.callspec.params["device"] == "simulated" else lambda: None
+    retained = growth(mode, device, is_bad, CALLS, lambda: len(gc.get_objects()), pass_time)
+    assert retained < CALLS / 10  # one object for each call of one op would be twice this
+
+
+@pytest.mark.parametrize("ids", [[0, 1], [0, 7]], ids=["clean", "fault"])
+@pytest.mark.usefixtures("deterministic")  # for a workspace
+def test_the_raw_ops_give_back_every_handle(ids, device):
+    """Across the stable ABI a kernel owns its arguments, so one that is not released lives for good."""
+    ids, offsets = torch.tensor(ids, device=device), torch.tensor([0], device=device)
+    table, rows, scales = (torch.zeros(shape, device=device) for shape in [(3, 2), (2, 2), (2,)])
+    tensors = ids, offsets, table, rows, scales
+    before = [(tensor._use_count(), sys.getrefcount(tensor)) for tensor in tensors]
+    with safeops.collect():
+        safeops.index_select(table, 0, ids, out=rows)
+        safeops.index_add_(table, 0, ids, rows)
+        safeops.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=scales)
+        safeops.nll_loss(rows, ids)
+        safeops.check_finite(table)
+    with pytest.raises(RuntimeError, match="safeops: "):
+        torch.ops.safeops.bag_into(rows, table, ids, offsets, table, -1, 0, 0)
+    assert [(tensor._use_count(), sys.getrefcount(tensor)) for tensor in tensors] == before
+
+
+@pytest.mark.parametrize("raiser", ["op", "guard", "check", "block", "step"])
+def test_a_caught_fault_lets_go_of_the_batch_without_the_collector(raiser, device):
+    step, references = torch.optim.SGD([torch.ones(1, requires_grad=True)]).step, []
+
+    def train():
+        batch = torch.tensor([7], device=device)
+        references.append(weakref.ref(batch))
+        if raiser == "guard":
+            with safeops.guard():
+                batch[batch]
+        with safeops.options() if raiser == "block" else contextlib.nullcontext():
+            safeops.gather(batch, 0, batch, on_fault="raise" if raiser == "op" else "defer")
+        {"check": safeops.check, "step": step}[raiser]()
+
+    gc.disable()
+    try:
+        with contextlib.suppress(safeops.OutOfBoundsError):
+            train()
+            pytest.fail("no fault")
+        assert references[0]() is None
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
+def little_memory_left(device):
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(0.0)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        return
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (32 << 20), limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("lacking", ["output", "scratch"])
+@pytest.mark.usefixtures("deterministic")  # for a workspace
+def test_running_out_of_memory(lacking, mode, device, set_threads):
+    set_threads(1)  # a pool that cannot start its threads ends the process, in stock too
+    table = torch.zeros(1 << 24, 2, dtype=torch.bfloat16, device=device)
+    ids, ones = torch.ones((), dtype=torch.long, device=device), table.new_ones(())
+    call = {
+        "output": lambda: safeops.embedding(ids.expand(1 << 26), table, on_fault=mode),
+        "scratch": lambda: safeops.index_add_(table, 0, ids.expand(1 << 23), ones.expand(1 << 23, 2), on_fault=mode),
+    }[lacking]
+    look_up([9], device, on_fault="defer")
+    with little_memory_left(device), pytest.raises((RuntimeError, MemoryError), match=r"memory|bad_alloc") as caught:
+        call()
+    assert device != "cuda" or caught.type is torch.OutOfMemoryError
+    assert table[1].tolist() == [0, 0]
+    assert look_up([1], device).tolist() == [[1, 1]]
+    assert fault_of(look_up, [8], device).value == 8
+    assert pending().value == 9
