@@ -209,6 +209,11 @@ def is_above_autograd(keys: Any) -> bool:
     return bool(keys.has(_KEY.AutogradCPU) or keys.has(_KEY.AutogradCUDA))
 
 
+def forget_traced_dispatch(op: Any) -> None:
+    """Tracing remembers which kernel each key led to, and would go on past one that is registered later."""
+    op._dispatch_cache.clear()
+
+
 def permanent_library(namespace: str) -> torch.library.Library:
     """One that is not taken down at exit either, when a daemon thread may be inside its kernels."""
     library = torch.library.Library(namespace, "IMPL")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._dispatch.python
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
@@ -292,6 +293,15 @@ def test_a_kernel_for_vmap_can_call_the_one_that_it_overrode():
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("sinh", kernel, internals.VMAP_KEY, with_keyset=True)
         assert (torch.vmap(torch.sinh)(torch.zeros(2)).tolist(), seen) == ([0, 0], [True])
+
+
+def test_traced_dispatch_is_forgotten():
+    op = torch.ops.aten.sinh.default
+    with torch._dispatch.python.enable_python_dispatcher():
+        op(torch.ones(1))
+    assert op._dispatch_cache
+    internals.forget_traced_dispatch(op)
+    assert not op._dispatch_cache
 
 
 def test_a_permanent_library_outlives_its_handle():

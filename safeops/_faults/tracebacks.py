@@ -16,7 +16,7 @@ def short_traceback(function: _F) -> _F:
         try:
             return function(*args, **kwargs)
         except SafeOpsError as fault:
-            raise fault.with_traceback(None)  # noqa: B904  (the same exception)
+            raise fault.with_traceback(None)
 
     # Code of its own gives the frame the op's name, and Dynamo a cache for each op.
     op.__code__ = op.__code__.replace(co_name=function.__name__)

@@ -57,6 +57,7 @@ def _install() -> None:
             op, key, kernel = kernels[-1]
             # Over another library's override, if there is one: that is then the original.
             library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+            _torch_internals.forget_traced_dispatch(op)
             kernels.pop()
 
 
@@ -86,7 +87,7 @@ def _kernel(handler: Callable[..., Any], original: Callable[..., Any]) -> Callab
             with _torch_internals.no_torch_function():
                 return handler(functools.partial(original, keys), keys, args, kwargs)
         except SafeOpsError as fault:
-            raise fault.with_traceback(None)  # noqa: B904  (the same exception, without our frames)
+            raise fault.with_traceback(None)
         except BaseException:
             # An interrupt can land in a `with` block's own exit, and would leave the guard off for this thread.
             interception.is_on, interception.phase, interception.must_raise = False, "forward", False

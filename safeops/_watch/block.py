@@ -115,7 +115,8 @@ class _Watch:
                 handles.append(parameter.register_hook(_Hook(functools.partial(gradients.see_parameter, path))))
 
     def _close(self, handles: list[RemovableHandle]) -> None:
-        ledger.watches[:] = [other for other in ledger.watches if other != self._before_wait]
+        with contextlib.suppress(ValueError):  # one step, since another thread may be opening a block
+            ledger.watches.remove(self._before_wait)
         for handle in handles:
             handle.remove()
 
