@@ -12,7 +12,19 @@ import torch
 
 import safeops
 from tests.cases import SIZE, every_case, spoilt
-from tests.support import COMPLEX, FLOATS, INF, NAN, ROOT, assert_equal, fault_of, fields, next_line, on_another_thread
+from tests.support import (
+    COMPLEX,
+    FLOATS,
+    INF,
+    NAN,
+    ROOT,
+    assert_equal,
+    fault_of,
+    fields,
+    look_up,
+    next_line,
+    on_another_thread,
+)
 
 
 @every_case
@@ -53,6 +65,7 @@ def test_the_text(device, monkeypatch):
 def test_the_traceback_ends_near_the_users_line(device):
     fault = fault_of(safeops.gather, torch.ones(2, device=device), 0, torch.tensor([2], device=device))
     assert [frame.name for frame in traceback.extract_tb(fault.__traceback__)] == ["fault_of", "gather"]
+    assert traceback.extract_tb(fault_of(look_up, [3], device).__traceback__)[-2].name == "look_up"
 
 
 def test_an_expanded_index_counts_both_ways(device):

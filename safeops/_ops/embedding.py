@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from safeops._faults.errors import SafeOpsError
 from safeops._faults.settings import Check, Checks, Finite, OnFault
-from safeops._faults.tracebacks import short_traceback
 from safeops._ops import arguments, kernels, linear, reductions
 from safeops._ops.indexing import ROWS, Indexing
 from safeops._ops.primitive import Grads, plain_apply
@@ -24,7 +24,6 @@ _EMBEDDING = Checks("embedding", "input", "weight")
 _NAMES = ("weight", "input")
 
 
-@short_traceback
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -57,18 +56,21 @@ def embedding(
     if input.dtype not in arguments.INDEX_DTYPES:
         raise arguments.index_dtype_error("embedding", "input", input)
     padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, shape[0])
-    if max_norm is not None:
-        # Shrinking turns an infinity into NaN, so if infinities are allowed the rows are checked afterwards.
-        is_late = check.finite == "nan"
-        renorm_(weight, input, max_norm, norm_type, check.named("input", None) if is_late else check)
-        check = check.named(None, "weight" if is_late else None)
-    # Primitive.__call__, unrolled: a lookup is often so small that each Python call shows.
-    if not is_plain:
-        return lookup.call_op(weight, input, padding_row, scale_grad_by_freq, sparse, ROWS, check)
-    if weight.requires_grad and torch.is_grad_enabled():
-        check = check.placed() if check.finite == "all" else check
-        return _look_up_with_grad((shape, (padding_row, scale_grad_by_freq, sparse, ROWS, check)), weight, input)
-    return kernels.look_up(weight, input, shape[1], check)
+    try:
+        if max_norm is not None:
+            # Shrinking turns an infinity into NaN, so if infinities are allowed the rows are checked afterwards.
+            is_late = check.finite == "nan"
+            renorm_(weight, input, max_norm, norm_type, check.named("input", None) if is_late else check)
+            check = check.named(None, "weight" if is_late else None)
+        # Primitive.__call__, unrolled: a lookup is often so small that each Python call shows.
+        if not is_plain:
+            return lookup.call_op(weight, input, padding_row, scale_grad_by_freq, sparse, ROWS, check)
+        if weight.requires_grad and torch.is_grad_enabled():
+            check = check.placed() if check.finite == "all" else check
+            return _look_up_with_grad((shape, (padding_row, scale_grad_by_freq, sparse, ROWS, check)), weight, input)
+        return kernels.look_up(weight, input, shape[1], check)
+    except SafeOpsError as fault:  # short_traceback, without its call
+        raise fault.with_traceback(None)
 
 
 def wrap_padding_idx(padding_idx: int, rows: int) -> int:
