@@ -88,8 +88,10 @@ def test_graph_networks(kind, device):
 
     assert_unchanged_by_the_guard(run)
     edges[1, 7] = 4100
-    with safeops.guard():
-        assert fault_of(run).value == 4100
+    with safeops.guard(), pytest.raises(IndexError) as caught:
+        run()
+    fault = caught.value.__context__ if kind == "GAT" else caught.value  # there PyG raises its own from ours
+    assert (type(fault), fault.value) == (safeops.OutOfBoundsError, 4100)
 
 
 def test_faults_inside_the_library_are_named_and_explained(device):
