@@ -13,6 +13,7 @@ except Exception as _error:
 from safeops import nn, parallel, torch_scatter
 from safeops._convert import convert, revert
 from safeops._faults import at_exit as _at_exit
+from safeops._faults import host as _host
 from safeops._faults import optimizers as _optimizers
 from safeops._faults.blocks import check, collect, configure, options
 from safeops._faults.errors import (
@@ -24,10 +25,10 @@ from safeops._faults.errors import (
     SafeOpsError,
     SafeOpsWarning,
 )
-from safeops._faults.ledger import fault_counts
+from safeops._faults.pending_faults import fault_counts
 from safeops._guard import guard
-from safeops._ops.embedding import embedding
-from safeops._ops.embedding_bag import embedding_bag
+from safeops._ops import primitives as _primitives
+from safeops._ops.embedding import embedding, embedding_bag
 from safeops._ops.gather import gather, index_select, take_along_dim
 from safeops._ops.index_put import index_put, index_put_
 from safeops._ops.losses import cross_entropy, nll_loss
@@ -84,5 +85,7 @@ __all__ = [
     "watch",
 ]
 
+_host.install()
 _at_exit.install()
 _optimizers.install()
+_primitives.register_rules()

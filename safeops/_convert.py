@@ -16,10 +16,12 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from safeops import nn
-from safeops._faults.settings import Finite, OnFault, settings, validated
-from safeops._ops import gather, subscripts
-from safeops._ops.embedding import embedding
-from safeops._ops.embedding_bag import embedding_bag
+from safeops._faults.blocks import adopted
+from safeops._faults.settings import Finite, OnFault
+from safeops._native import library
+from safeops._ops import gather
+from safeops._ops.aten import aten_embedding, subscript
+from safeops._ops.embedding import embedding, embedding_bag
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -33,7 +35,7 @@ def convert(model: _Model, *, on_fault: OnFault | None = None, finite: Finite | 
 
     Each stays the same object, with its parameters and hooks. A warning names any that cannot be checked.
     """
-    options = validated(on_fault=on_fault, finite=finite)
+    options = adopted(on_fault=on_fault, finite=finite)
     unchecked = []
     for name, module in _named_modules("convert", model):
         if reason := _why_unchecked(module):
@@ -144,7 +146,7 @@ class _CheckedLookups(TorchFunctionMode):
             return lookup(*args, **kwargs, on_fault=self.on_fault, finite=self.finite)
         if (select := _checked_selection(func)) and args and _is_dense(args[0]):
             # Anything but the table itself may be a mask, as under the guard.
-            finite = self.finite or settings.finite
+            finite = self.finite or library.finite
             is_table = args[0] is next(self.module.parameters(recurse=False), None)
             finite = "off" if finite == "auto" and not is_table else finite
             return select(*args, **kwargs, on_fault=self.on_fault, finite=finite)
@@ -160,7 +162,7 @@ def _checked_lookup(func: Callable[..., Any]) -> Callable[..., Tensor] | None:
         return embedding
     if func is F.embedding_bag:
         return embedding_bag
-    return _aten_embedding if func is torch.embedding else None
+    return aten_embedding if func is torch.embedding else None
 
 
 def _checked_selection(func: Callable[..., Any]) -> Callable[..., Tensor] | None:
@@ -168,23 +170,4 @@ def _checked_selection(func: Callable[..., Any]) -> Callable[..., Tensor] | None
         return gather.index_select
     if func is torch.gather or func is Tensor.gather:
         return gather.gather
-    return _subscript if func is Tensor.__getitem__ else None
-
-
-def _subscript(input: Tensor, key: Any, on_fault: OnFault | None, finite: Finite | None) -> Tensor:
-    view, indices = subscripts.split_key(input, key)
-    if not indices:
-        return input[key]
-    return gather.index(input[view], indices, gather.INDEX.under(on_fault, finite))  # type: ignore[index]
-
-
-def _aten_embedding(
-    weight: Tensor,
-    indices: Tensor,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-    **options: Any,
-) -> Tensor:
-    padding_row = padding_idx if 0 <= padding_idx < len(weight) else None
-    return embedding(indices, weight, padding_row, None, 2.0, scale_grad_by_freq, sparse, **options)
+    return subscript if func is Tensor.__getitem__ else None

@@ -5,14 +5,13 @@ import ctypes
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._utils
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+import torch.nn._reduction
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _KEY = torch._C.DispatchKey
@@ -60,17 +59,6 @@ _UNREAL_KEYS = (_KEY.FuncTorchDynamicLayerBackMode, _KEY.Functionalize, _KEY.Zer
 _UNREAL_BITS = functools.reduce(int.__or__, (torch._C.DispatchKeySet(key).raw_repr() for key in _UNREAL_KEYS))
 
 
-def are_plain(*tensors: torch.Tensor) -> bool:
-    """Whether these have real memory, and no tracer, transform or dispatch mode has to see the call."""
-    if is_compiling() or in_transform() or dispatch_modes() or is_jit_tracing():
-        return False
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES:
-            return False
-    first = tensors[0]  # in backward, the gradient: `is_grads_batched` makes one that only looks plain
-    return forward_ad._current_level < 0 and not first.is_meta and not _is_legacy_batched(first)
-
-
 def are_real(keys: Any, tensors: Iterable[torch.Tensor]) -> bool:
     """Whether a kernel that was called with these dispatch keys holds dense tensors whose memory is their own."""
     return not (keys.raw_repr() & _UNREAL_BITS or is_traced()) and all(map(is_real, tensors))
@@ -106,10 +94,6 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
     return tensor, suffix
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
@@ -140,12 +124,6 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 # Autograd
 
-below_autograd = torch._C._AutoDispatchBelowAutograd
-
-
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
@@ -164,24 +142,18 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
-    """`function.apply` without its Python prelude, which serves only transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
-
-
-def reshape_temporary(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A view that autograd does not treat as one, as stock ops make of their own results."""
-    return torch.ops.aten._unsafe_view.default(tensor, shape)  # type: ignore[no-any-return]
-
-
 # The dispatcher
 
 VMAP_KEY = "FuncTorchBatched"
 
 
-def direct_caller(op: Any) -> Callable[..., int]:
-    """Calls through the dispatcher without `__torch_function__` handling, which costs a microsecond."""
-    return functools.partial(torch._C._dispatch_call_boxed, op.default._handle)
+def parameters_of(op: Any) -> list[tuple[str, str, bool]]:
+    """Each one's name, its type with a SymInt as "int", and whether it also takes None."""
+    described = []
+    for argument in op._schema.arguments:
+        is_optional = isinstance(argument.type, torch.OptionalType)
+        described.append((argument.name, str(argument.type.getElementType() if is_optional else argument.type), is_optional))
+    return described
 
 
 def kernel_of(op: Any, key: str) -> Callable[..., Any]:
@@ -345,6 +317,22 @@ def replicate_in_place(network: torch.nn.Module, shares_buffers: bool) -> torch.
 # Training loops
 
 ExceptionWrapper: Any = torch._utils.ExceptionWrapper
+legacy_reduction = torch.nn._reduction.legacy_get_string
+# The one that runs the hooks around each `step`. functools.wraps leaves its code alone.
+_STEP_WRAPPER: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def running_steps(frame: FrameType | None) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments of each optimizer step on this stack, as its hooks left them."""
+    while frame is not None:
+        if frame.f_code is _STEP_WRAPPER:
+            yield frame.f_locals["args"], frame.f_locals["kwargs"]
+        frame = frame.f_back
+
+
+def is_being_spawned(process: object) -> bool:
+    """Whether multiprocessing is still importing the main module, or unpickling its arguments."""
+    return getattr(process, "_inheriting", False)
 
 
 def restart_scaler_step(scaler: Any) -> None:

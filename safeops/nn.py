@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from safeops._faults.settings import Finite, OnFault, validated
-from safeops._ops.embedding import embedding
-from safeops._ops.embedding_bag import embedding_bag
+from safeops._faults.blocks import adopted
+from safeops._faults.settings import Finite, OnFault
+from safeops._ops.embedding import embedding, embedding_bag
 from safeops._parallel.data_parallel import DataParallel
 
 __all__ = ["DataParallel", "Embedding", "EmbeddingBag"]
@@ -23,7 +23,7 @@ class _Checked(torch.nn.Module):
     finite: Finite | None = None
 
     def _set_options(self, on_fault: OnFault | None, finite: Finite | None) -> None:
-        self.__dict__.update(validated(on_fault=on_fault, finite=finite))
+        self.__dict__.update(adopted(on_fault=on_fault, finite=finite))
 
     @classmethod
     def from_pretrained(

@@ -6,13 +6,11 @@ Signatures, broadcasting and the values of empty groups are that package's. With
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from safeops._faults.settings import Checks, Finite, OnFault
-from safeops._faults.tracebacks import short_traceback
-from safeops._ops.groups import Groups
-from safeops._ops.reductions import at_least_float32
+from safeops._faults.settings import Finite, OnFault
+from safeops._ops.dispatch import eager, traced
 
 __all__ = [
     "scatter",
@@ -28,10 +26,8 @@ __all__ = [
     "scatter_sum",
 ]
 
-_CHECKS = {name: Checks(name, "index", "src") for name in __all__}
 
 
-@short_traceback
 def scatter(
     src: Tensor,
     index: Tensor,
@@ -44,17 +40,9 @@ def scatter(
     finite: Finite | None = None,
 ) -> Tensor:
     """Reduces `src` by group: "sum" or "add", "mul", "mean", "min" or "max"."""
-    if reduce not in ("sum", "add", "mul", "mean", "min", "max"):
-        raise ValueError(f"scatter(): reduce must be sum, add, mul, mean, min or max, but is {reduce!r}")
-    groups = Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter"].under(on_fault, finite))
-    if reduce in ("min", "max"):
-        return groups.extreme(src, reduce, out, wants_places=False)[0]
-    if reduce == "mul":
-        return groups.product(src, out)
-    return groups.mean(src, out) if reduce == "mean" else groups.sum(src, out)
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter(src, index, dim, dim_size, reduce, on_fault, finite, out)
 
 
-@short_traceback
 def scatter_sum(
     src: Tensor,
     index: Tensor,
@@ -66,10 +54,9 @@ def scatter_sum(
     finite: Finite | None = None,
 ) -> Tensor:
     """The sum of each group."""
-    return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_sum"].under(on_fault, finite)).sum(src, out)
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_sum(src, index, dim, dim_size, on_fault, finite, out)
 
 
-@short_traceback
 def scatter_add(
     src: Tensor,
     index: Tensor,
@@ -81,10 +68,9 @@ def scatter_add(
     finite: Finite | None = None,
 ) -> Tensor:
     """The same as `scatter_sum`."""
-    return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_add"].under(on_fault, finite)).sum(src, out)
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_add(src, index, dim, dim_size, on_fault, finite, out)
 
 
-@short_traceback
 def scatter_mul(
     src: Tensor,
     index: Tensor,
@@ -96,10 +82,9 @@ def scatter_mul(
     finite: Finite | None = None,
 ) -> Tensor:
     """The product of each group. An empty group gives 1."""
-    return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_mul"].under(on_fault, finite)).product(src, out)
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_mul(src, index, dim, dim_size, on_fault, finite, out)
 
 
-@short_traceback
 def scatter_mean(
     src: Tensor,
     index: Tensor,
@@ -111,10 +96,9 @@ def scatter_mean(
     finite: Finite | None = None,
 ) -> Tensor:
     """The mean of each group, rounded down for integers. An empty group gives 0."""
-    return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_mean"].under(on_fault, finite)).mean(src, out)
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_mean(src, index, dim, dim_size, on_fault, finite, out)
 
 
-@short_traceback
 def scatter_min(
     src: Tensor,
     index: Tensor,
@@ -126,12 +110,9 @@ def scatter_min(
     finite: Finite | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The least of each group and its place. An empty group gives 0, and `src.size(dim)`."""
-    return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_min"].under(on_fault, finite)).extreme(
-        src, "min", out
-    )
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_min(src, index, dim, dim_size, on_fault, finite, out)
 
 
-@short_traceback
 def scatter_max(
     src: Tensor,
     index: Tensor,
@@ -143,12 +124,9 @@ def scatter_max(
     finite: Finite | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The greatest of each group and its place. An empty group gives 0, and `src.size(dim)`."""
-    return Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_max"].under(on_fault, finite)).extreme(
-        src, "max", out
-    )
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_max(src, index, dim, dim_size, on_fault, finite, out)
 
 
-@short_traceback
 def scatter_softmax(
     src: Tensor,
     index: Tensor,
@@ -159,13 +137,9 @@ def scatter_softmax(
     finite: Finite | None = None,
 ) -> Tensor:
     """The softmax of each group."""
-    groups = Groups.of(src, index, dim, None, dim_size, _CHECKS["scatter_softmax"].under(on_fault, finite))
-    exponentials = _centred(src, groups)[0].exp()
-    groups = groups.silent()
-    return (exponentials / groups.spread(groups.sum(exponentials), if_bad=torch.inf)).to(src.dtype)
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_softmax(src, index, dim, dim_size, on_fault, finite)
 
 
-@short_traceback
 def scatter_log_softmax(
     src: Tensor,
     index: Tensor,
@@ -177,14 +151,9 @@ def scatter_log_softmax(
     finite: Finite | None = None,
 ) -> Tensor:
     """The logarithm of the softmax of each group."""
-    groups = Groups.of(src, index, dim, None, dim_size, _CHECKS["scatter_log_softmax"].under(on_fault, finite))
-    centred = _centred(src, groups)[0]
-    groups = groups.silent()
-    result = centred - (groups.spread(groups.sum(centred.exp()), if_bad=1) + eps).log()
-    return groups.checked_output(result.to(src.dtype), given=centred)
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_log_softmax(src, index, dim, dim_size, eps, on_fault, finite)
 
 
-@short_traceback
 def scatter_logsumexp(
     src: Tensor,
     index: Tensor,
@@ -197,18 +166,9 @@ def scatter_logsumexp(
     finite: Finite | None = None,
 ) -> Tensor:
     """The logarithm of the sum of each group's exponentials, and of `out`'s. An empty group gives 0."""
-    groups = Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_logsumexp"].under(on_fault, finite))
-    centred, largest = _centred(src, groups)
-    is_empty = largest == -torch.inf
-    sums = groups.silent().sum(centred.masked_fill(src == -torch.inf, -torch.inf).exp())
-    if out is not None:
-        sums = sums + (out - largest.masked_fill(is_empty, 0)).masked_fill(is_empty, 0).exp()
-    result = ((sums.masked_fill(is_empty, 1) + eps).log() + largest).masked_fill(is_empty, 0)
-    result = groups.checked_output(result.to(src.dtype), given=largest if out is None else largest + out)
-    return result if out is None else out.copy_(result)
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_logsumexp(src, index, dim, dim_size, eps, on_fault, finite, out)
 
 
-@short_traceback
 def scatter_std(
     src: Tensor,
     index: Tensor,
@@ -221,25 +181,4 @@ def scatter_std(
     finite: Finite | None = None,
 ) -> Tensor:
     """The standard deviation of each group. `out` is added to the sums of squares, and is left holding them."""
-    groups = Groups.of(src, index, dim, out, dim_size, _CHECKS["scatter_std"].under(on_fault, finite))
-    wide, counts = at_least_float32(src), groups.counts().clamp(min=1)
-    dtype, counts = src.dtype if src.is_floating_point() else wide.dtype, counts.to(wide.dtype)
-    means = groups.sum(wide) / counts
-    groups = groups.silent()
-    squares = groups.sum((wide - groups.spread(means)).masked_fill(groups.is_bad(), 0).square())
-    if out is not None:
-        squares = squares + out
-        out.copy_(squares)
-    degrees = (counts - 1).clamp(min=1) if unbiased else counts
-    is_flat = squares == 0  # where the root's gradient would be NaN
-    deviations = (squares.masked_fill(is_flat, 1) / (degrees + 1e-6)).sqrt().masked_fill(is_flat, 0)
-    return groups.checked_output(deviations.to(dtype), given=means)
-
-
-def _centred(src: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
-    """`src` less the largest of its group, in float32 or wider, and those. This pass checks the arguments."""
-    if not src.is_floating_point():
-        raise ValueError(f"{groups.check.op}(): needs floating point data, but got {src.dtype}")
-    largest = groups.limit(src, "max")
-    centred = at_least_float32(groups.with_checked_gradient(src)) - groups.silent().spread(largest)
-    return centred.masked_fill(groups.is_bad(), 0), largest
+    return (traced if is_dynamo_compiling() else eager).grouped_scatter_std(src, index, dim, dim_size, unbiased, on_fault, finite, out)

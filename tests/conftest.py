@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._faults import ledger
+from safeops._faults import pending_faults
 from safeops._faults.channel import channel
 from tests.simulator.device import simulator
 from tests.witness import IndexWitness
@@ -54,7 +54,7 @@ def nothing_left_pending():
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
-    ledger.reset()
+    pending_faults.reset()
     channel.reset()
     with nothing_left_pending():
         yield

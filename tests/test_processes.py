@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._faults import ledger
+from safeops._faults import pending_faults
 from safeops._faults.channel import channel
 from safeops._faults.settings import settings
 from safeops._guard import overrides
@@ -79,7 +79,7 @@ def every_lock_held():
     held, done = threading.Event(), threading.Event()
 
     def hold():
-        with ledger._lock, channel._lock, channel._drain_lock, settings._lock, overrides._lock:
+        with pending_faults._lock, channel._lock, channel._drain_lock, settings._lock, overrides._lock:
             held.set()
             done.wait()
 

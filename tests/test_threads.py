@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._faults import ledger
+from safeops._faults import pending_faults
 from tests.simulator.device import simulator
 from tests.support import fault_of, fields, look_up, pending, stock
 
@@ -94,7 +94,7 @@ def test_a_block_that_opens_while_another_closes(monkeypatch):
                 opener[0].join(0.2)
             super().__setitem__(where, blocks)
 
-    monkeypatch.setattr(ledger, "collectors", Overtaken())
+    monkeypatch.setattr(pending_faults, "collectors", Overtaken())
     with safeops.collect():
         pass
     opener[0].join()

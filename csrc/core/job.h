@@ -1,4 +1,4 @@
-// What the bindings ask of a device.
+// What an op asks of a device.
 #pragma once
 
 #include "core/problem.h"

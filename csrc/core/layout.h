@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/export.h"
 #include "core/job.h"
 
 namespace safeops {
@@ -22,7 +23,7 @@ struct View {
   // A dimension of size 1 may have any stride, even one that overflows as bytes.
   int64_t byte_stride(int dim) const { return sizes[dim] > 1 ? strides[dim] * element_size : 0; }
   // From the first byte to the last, gaps included.
-  int64_t span_bytes() const;
+  SAFEOPS_API int64_t span_bytes() const;
   int64_t numel() const;
   bool is_contiguous() const;
 };
@@ -51,15 +52,15 @@ struct Request {
 };
 
 // Throws unless every access of the job stays inside the three tensors.
-Job plan(const Request& request);
+SAFEOPS_API Job plan(const Request& request);
 
 // Checks the finiteness of one tensor.
-Job plan_value_scan(const View& values, Dtype dtype, Finite finite);
+SAFEOPS_API Job plan_value_scan(const View& values, Dtype dtype, Finite finite);
 // Checks the range of one tensor. With `copy`, a contiguous int64 tensor of its shape, also writes
 // each index there, resolved, or `rule.skipped` if it selects nothing.
-Job plan_index_scan(const View& indices, const IndexRule& rule, bool reports, const View* copy);
+SAFEOPS_API Job plan_index_scan(const View& indices, const IndexRule& rule, bool reports, const View* copy);
 // `lookup` is a gather of rows whose `dense` is the output, one row a bag; its action is kSum or kMax.
-Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_mean);
+SAFEOPS_API Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_mean);
 
 // The length of the innermost run of positions that share an index; 1 if there is none.
 int64_t row_width(const Problem& problem);

@@ -38,12 +38,12 @@ enum Offence { kBadOffset, kBadIndex, kBadValue, kBadScale, kOverflow, kOffences
 struct Fault {
   Offence offence;
   Tally tally;
-  uint64_t ticket = 0;   // orders faults in time
-  uint64_t context = 0;  // Python's name for a deferred call
+  uint64_t sequence_number = 0;   // orders faults in time
+  uint64_t context = 0;  // names the launch: see Slot
   uint64_t repeats = 0;
 };
 
-inline uint64_t next_ticket() {
+inline uint64_t next_sequence_number() {
   static std::atomic<uint64_t> last{0};
   return last.fetch_add(1, std::memory_order_relaxed) + 1;
 }

@@ -1,15 +1,19 @@
-// The CPU half, as the bindings see it.
+// The CPU half, as the runtime sees it.
 #pragma once
 
 #include <optional>
 
 #include "core/job.h"
 #include "core/tally.h"
+#include "core/thread_pool.h"
 
 namespace safeops::cpu {
 
 // Results never depend on the number of threads.
 std::optional<Fault> run(const Job& job);
+
+// Until this is called, every job runs on its caller's thread.
+void use_thread_pool(const ThreadPool& pool);
 
 // "avx2" or "baseline": what the row kernels use on this machine.
 const char* instruction_set();

@@ -1,9 +1,6 @@
 #include "cpu/platform.h"
 
-#include <torch/csrc/stable/c/shim.h>
-
 #include <cstdlib>
-#include <stdexcept>
 #include <string_view>
 
 #include "cpu/api.h"
@@ -18,6 +15,8 @@ namespace {
 
 constexpr int64_t kBytesPerTask = 128 << 10;
 
+ThreadPool thread_pool{};
+
 bool environment_says(const char* name, std::string_view value) {
   const char* setting = std::getenv(name);
   return setting != nullptr && setting == value;
@@ -25,16 +24,15 @@ bool environment_says(const char* name, std::string_view value) {
 
 }  // namespace
 
+void use_thread_pool(const ThreadPool& pool) { thread_pool = pool; }
+
 int64_t task_count(int64_t bytes) {
-  uint32_t threads = 1;
-  if (bytes < 2 * kBytesPerTask || torch_get_num_threads(&threads) != AOTI_TORCH_SUCCESS) return 1;
-  return std::clamp<int64_t>(threads, 1, bytes / kBytesPerTask);
+  if (bytes < 2 * kBytesPerTask || thread_pool.size == nullptr) return 1;
+  return std::clamp<int64_t>(thread_pool.size(), 1, bytes / kBytesPerTask);
 }
 
 void run_tasks(int64_t tasks, void (*range)(int64_t, int64_t, void*), void* body) {
-  if (torch_parallel_for(0, tasks, 1, range, body) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("safeops: torch's thread pool failed");
-  }
+  thread_pool.run(tasks, range, body);
 }
 
 bool has_avx2() {

@@ -9,9 +9,9 @@
 //    order does not matter. To keep an offender with its position, each 24-bit slice of it sits
 //    under the inverted position in a word of its own: the first position wins every word.
 //    Fields only grow, so a block that reads a larger value there skips its atomic.
-// 3. The thread that claimed the record rings a bell, a word of mapped host memory that the host
+// 3. The thread that claimed the record sets a host flag, a word of mapped host memory that the host
 //    polls with a plain load.
-// 4. The bell may ring before the record is whole. So the host waits for the launch, and only then
+// 4. The flag may be set before the record is whole. So the host waits for the launch, and only then
 //    copies the record and clears both. That wait orders everything; the device needs no fence.
 //
 // A record keeps the first launch that faults, and counts the later ones.
@@ -56,23 +56,23 @@ struct PackedTally {
 
 struct Record {
   Word owner;  // the stamp of the first launch that faulted, or 0
-  Word ticket;
+  Word sequence_number;
   Word context;
   Word repeats;
   Word last_repeat[kStreamLanes];
-  Word replays;  // a graph repeats its ticket, so a node ahead of the launch counts here
+  Word replays;  // a graph repeats its sequence number, so a node ahead of the launch counts here
   PackedTally tallies[kOffences];
 };
 
 // What a kernel needs in order to report.
 struct Sink {
   Record* record;
-  volatile unsigned* bell;
-  Word ticket;
+  volatile unsigned* host_flag;
+  Word sequence_number;
   Word context;
   int stream_lane;
   bool is_captured;
-  bool follows_scan;  // the kernel must write nothing if the scan before it faulted
+  bool follows_scan;  // the kernel must write nothing if a check before it faulted
 };
 
 }  // namespace safeops::cuda

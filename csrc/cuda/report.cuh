@@ -10,7 +10,8 @@ namespace safeops::cuda {
 // overflows; the vote keeps the block together even if its inputs change under it.
 __device__ __forceinline__ bool scan_faulted(const Sink& sink) {
   if (!sink.follows_scan) return false;
-  return __syncthreads_or((sink.record->tallies[kBadIndex].count | sink.record->tallies[kBadValue].count) != 0);
+  const PackedTally* tallies = sink.record->tallies;
+  return __syncthreads_or((tallies[kBadOffset].count | tallies[kBadIndex].count | tallies[kBadValue].count) != 0);
 }
 
 __device__ __forceinline__ void raise_to(Word* field, Word value) {
@@ -19,13 +20,13 @@ __device__ __forceinline__ void raise_to(Word* field, Word value) {
 
 __device__ __forceinline__ void commit(const Sink& sink, Offence offence, const Tally& tally) {
   Record& record = *sink.record;
-  const Word stamp = sink.ticket + (sink.is_captured ? record.replays << kPositionBits : 0);
+  const Word stamp = sink.sequence_number + (sink.is_captured ? record.replays << kPositionBits : 0);
   Word owner = peek(&record.owner);
   if (owner == 0) owner = atomicCAS(&record.owner, Word{0}, stamp);
   if (owner == 0) {
-    record.ticket = sink.ticket;
+    record.sequence_number = sink.sequence_number;
     record.context = sink.context;
-    *sink.bell = 1;
+    *sink.host_flag = 1;
   }
   if (owner == 0 || owner == stamp) {
     PackedTally& packed = record.tallies[offence];
@@ -47,7 +48,7 @@ __device__ __forceinline__ void commit(const Sink& sink, Offence offence, const 
   } else if (atomicExch(&record.last_repeat[sink.stream_lane], stamp) != stamp) {
     // A stream runs one launch at a time, so one thread of each launch gets here.
     atomicAdd(&record.repeats, Word{1});
-    *sink.bell = 1;
+    *sink.host_flag = 1;
   }
 }
 

@@ -1,5 +1,5 @@
 // Picks the kernels for a job, and the way that its faults come back.
-#include "cuda/channel.cuh"
+#include "cuda/error_buffer.cuh"
 #include "cuda/kernels.cuh"
 
 namespace safeops::cuda {
@@ -24,11 +24,9 @@ bool needs_sort(const Job& job) {
   }
 }
 
-void enqueue(const Job& job, Launch launch, char* workspace) {
-  if (job.scans_first) {
-    scan(job.problem, launch);
-    launch.sink.follows_scan = true;
-  }
+void start_kernels(const Job& job, Launch launch, bool is_conditional, char* workspace) {
+  if (job.scans_first) scan(job.problem, launch);
+  launch.sink.follows_scan = job.scans_first || is_conditional;
   if (needs_sort(job)) return scatter_sorted(job, launch, workspace);
   switch (job.action) {
     case Action::kScan: return scan(job.problem, launch);
@@ -56,32 +54,48 @@ void require_alignment(const Job& job) {
   require(holds, "a CUDA tensor is not aligned to the size of its elements");
 }
 
+cudaStream_t handle_of(const Stream& stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+class CudaGpu final : public Gpu {
+  void open(int device) const override { ErrorBuffer::of(device); }
+
+  bool is_capturing(const Stream& stream) const override {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(handle_of(stream), &status), "asking about the stream");
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  size_t workspace_bytes(const Job& job) const override {
+    return needs_sort(job) ? sorted_workspace_bytes(job) : needs_claims(job) ? claims_bytes(job.problem) : 0;
+  }
+
+  void enqueue(const Job& job, const Stream& stream, const Slot& slot, char* workspace) const override {
+    if (job.is_empty()) return;
+    require_alignment(job);
+    const auto kernels = [&](Launch launch) { start_kernels(job, launch, slot.is_conditional, workspace); };
+    ErrorBuffer::of(stream.device).run(handle_of(stream), slot, std::cref(kernels));
+  }
+
+  int borrow_slot(int device) const override { return ErrorBuffer::of(device).borrow(); }
+
+  std::optional<Fault> wait(const Stream& stream, int borrowed_slot) const override {
+    return ErrorBuffer::of(stream.device).wait(handle_of(stream), borrowed_slot);
+  }
+
+  std::vector<int> deferring_devices(bool only_flagged) const override {
+    return ErrorBuffer::deferring_devices(only_flagged);
+  }
+
+  std::vector<Fault> drain(const Stream& stream) const override {
+    return ErrorBuffer::of(stream.device).drain(handle_of(stream));
+  }
+};
+
 }  // namespace
 
-bool is_capturing(const Queue& queue) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(queue.stream), &status), "asking about the stream");
-  return status != cudaStreamCaptureStatusNone;
-}
-
-size_t workspace_bytes(const Job& job) {
-  return needs_sort(job) ? sorted_workspace_bytes(job) : needs_claims(job) ? claims_bytes(job.problem) : 0;
-}
-
-std::optional<Fault> run(const Job& job, const Queue& queue, const Route& route, char* workspace) {
-  if (job.is_empty()) return std::nullopt;
-  require_alignment(job);
-  Channel& channel = Channel::of(queue.device);
-  const auto stream = static_cast<cudaStream_t>(queue.stream);
-  const Channel::Enqueue kernels = [&](Launch launch) { enqueue(job, launch, workspace); };
-  if (!job.problem.checks_anything()) {
-    channel.run_unchecked(stream, kernels);
-  } else if (route.context == 0) {
-    return channel.run_and_wait(stream, kernels);
-  } else {
-    channel.run_deferred(stream, route, kernels);
-  }
-  return std::nullopt;
+const Gpu& gpu() {
+  static const auto* const device = new CudaGpu;  // never freed: a daemon thread may use it during exit
+  return *device;
 }
 
 }  // namespace safeops::cuda

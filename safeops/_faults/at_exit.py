@@ -9,23 +9,21 @@ import os
 import sys
 import traceback
 
-from safeops import _native
-from safeops._faults import ledger
-from safeops._faults.blocks import settle
-from safeops._faults.channel import channel
+from safeops._faults import deferred, pending_faults
+from safeops._native import library
 
 
 def install() -> None:
     atexit.register(_fail_if_pending)
-    multiprocessing.util.register_after_fork(channel, _watch_forked_child)
+    multiprocessing.util.register_after_fork(deferred, _watch_forked_child)
 
 
 def _print_pending() -> bool:
     try:
-        settle()
+        deferred.settle()
     except (Exception, KeyboardInterrupt):  # such as a dead CUDA context; what is already known must still come out
         traceback.print_exc()
-    error = ledger.take_pending()
+    error = pending_faults.take_pending()
     if error:
         print(
             f"safeops: a deferred fault was never raised\n{type(error).__name__}: {error}", file=sys.stderr, flush=True
@@ -34,9 +32,10 @@ def _print_pending() -> bool:
 
 
 def _fail_if_pending() -> None:
-    ledger.is_closed = True
+    pending_faults.is_closed = True
+    library.forget_deferral()
     if _print_pending():
-        _native.library.fail_after_exit_handlers()
+        library.fail_after_exit_handlers()
 
 
 def _watch_forked_child(_: object) -> None:

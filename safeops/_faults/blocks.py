@@ -7,47 +7,45 @@ from collections.abc import Iterator
 
 import torch
 
-from safeops._faults import ledger, ranks
-from safeops._faults.channel import channel
+from safeops._faults import deferred, optimizers, pending_faults, ranks
 from safeops._faults.errors import SafeOpsError
-from safeops._faults.settings import settings, validated
+from safeops._faults.settings import validated
+from safeops._native import library
+
+
+def adopted(**options: str | None) -> dict[str, str]:
+    """Validates options that later calls will follow. Those may be in a closure, which is too late to guard its step."""
+    chosen = validated(**options)
+    if chosen.get("on_fault") == "defer":
+        optimizers.arm()
+    return chosen
 
 
 def configure(**options: str | None) -> None:
     """Sets the process's defaults for `on_fault` and `finite`. One that is not given stays as it is."""
-    settings.configure(validated(**options))
+    library.configure(**adopted(**options))
 
 
 def options(**options: str | None) -> contextlib._GeneratorContextManager[None]:
     """Sets `on_fault` and `finite` for a `with` block, on every thread. Ends with `check()`."""
-    return _options(validated(**options))
+    return _options(adopted(**options))
 
 
 @contextlib.contextmanager
 def _options(chosen: dict[str, str]) -> Iterator[None]:
     block = object()
     try:
-        settings.enter(block, chosen)
+        library.enter_block(id(block), **chosen)
         yield
     finally:
-        settings.leave(block)
+        library.leave_block(id(block))
     check()  # not while another exception is on its way out: the fault then stays pending
-
-
-def settle() -> None:
-    """Waits once for the checks in flight, those of watch() included, and files their faults."""
-    conclusions = [begin() for begin in list(ledger.watches)]
-    try:
-        channel.wait()
-    finally:  # a warning filter may have turned a fault into an exception
-        for conclude in conclusions:
-            conclude()
 
 
 def check() -> None:
     """Waits for the checks in flight, and raises the earliest deferred fault, if there is one."""
-    settle()
-    if error := ledger.take_pending():
+    deferred.settle()
+    if error := pending_faults.take_pending():
         try:
             raise error
         finally:
@@ -68,17 +66,18 @@ def collect(
     if group is not None:
         ranks.require_member(group)
     errors: list[SafeOpsError] = []
-    faults: ledger.Merged = {}
-    channel.wait_for_replays()
+    faults: pending_faults.Merged = {}
+    if library.has_graphs():  # or the block would take the faults of earlier replays
+        deferred.wait()
     try:
-        ledger.open_collector(faults)
+        pending_faults.open_collector(faults)
         yield errors
     finally:
         try:
-            settle()
+            deferred.settle()
         finally:
-            ledger.close_collector(faults)
-            errors += [fault.to_error() for fault in ledger.earliest_first(faults)]
+            pending_faults.close_collector(faults)
+            errors += [fault.to_error() for fault in pending_faults.earliest_first(faults)]
     # Not while an exception is on its way out: the others may be in another collective, and it would never be seen.
     if all_ranks or group is not None:
         errors[:] = ranks.of_every_rank(errors, group)

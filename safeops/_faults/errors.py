@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from safeops._faults import workers
+
 _JSON_FORMAT = 1
 
 
@@ -50,6 +52,7 @@ class SafeOpsError(RuntimeError):
         if unknown := fields.keys() - set(_FIELDS):
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
         self.__dict__.update(fields)
+        workers.carry_fields_of(SafeOpsError, _FIELDS)
 
     def to_dict(self) -> dict[str, Any]:
         """The fault as strict JSON: `json.dumps(fault.to_dict(), allow_nan=False)` works."""

@@ -18,7 +18,7 @@ from safeops._faults.ranks import own_rank
 class Fault:
     site: Site
     finding: Finding | None  # None if the call's shapes were forgotten before it ran
-    ticket: int
+    sequence_number: int
     repeats: int = 0
     rank: int | None = field(default_factory=own_rank)  # now, since the group may be gone when it is raised
 

@@ -90,6 +90,16 @@ def nearest_line(skipped: int = 0) -> Line | None:
     return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
+def module_attributes() -> list[str] | None:
+    """Those that lead from the outermost running module to the innermost, once `current_place` has named it."""
+    calls = _walk_stack()[2]
+    if not calls:
+        return None
+    module, outermost = calls[0].f_locals["self"], calls[-1].f_locals["self"]
+    known = _known_names.get(id(module))
+    return known.attributes if known and _follow(outermost, known.attributes) is module else None
+
+
 def times_running(module: Module) -> int:
     """On this thread."""
     return sum(call.f_locals["self"] is module for call in _walk_stack()[2])
@@ -190,7 +200,7 @@ class _KnownName(NamedTuple):
     name: ModuleName
 
 
-# Deferred calls name their module every time, and a search of the model is too slow for that.
+# Each new stack and each fault names its module, and a search of the model is slow.
 _known_names: dict[int, _KnownName] = {}
 
 

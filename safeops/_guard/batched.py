@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from safeops import _torch_internals
-from safeops._faults.settings import settings
-from safeops._guard.rule import Call, Use, table_of
+from safeops._guard.rule import Call, IndexArg, table_of
+from safeops._native import library
 
 
-def scan_unwrapped(use: Use, call: Call) -> bool:
+def scan_unwrapped(use: IndexArg, call: Call) -> bool:
     """False if the index has no real memory to scan."""
     index = _torch_internals.without_transforms(use.index)
     if _torch_internals.is_traced() or not _torch_internals.is_real(index):
@@ -26,7 +26,7 @@ def scan_unwrapped(use: Use, call: Call) -> bool:
 def _scan(op: str, stock: Callable[..., Any], ids: Tensor, size: int) -> bool:
     with _torch_internals.outside_transforms():
         table = table_of(size)
-    return scan_unwrapped(Use("input", ids, table, 0), Call(op, stock, False, settings.on_fault, "off"))
+    return scan_unwrapped(IndexArg("input", ids, table, 0), Call(op, stock, False, library.on_fault, "off"))
 
 
 def _embedding(stock: Callable[..., Any], keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

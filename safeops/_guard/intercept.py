@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,31 +10,41 @@ import torch
 from torch import Tensor
 
 from safeops import _torch_internals
-from safeops._faults import ledger
 from safeops._faults.errors import SafeOpsError
-from safeops._faults.settings import interception, settings
 from safeops._guard import batched, inductor
-from safeops._guard.rule import Call, Rule, Use
-from safeops._ops import destination
+from safeops._guard.rule import Call, Rule, IndexArg
+from safeops._native import library
 
 _ARGUMENT_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)
+
+interception = library.interception  # this thread's: see csrc/runtime/options.h
+
+
+@contextlib.contextmanager
+def _intercepting(phase: str) -> Iterator[None]:
+    before = interception.is_on, interception.is_backward, interception.must_raise
+    try:
+        interception.is_on, interception.is_backward = True, phase == "backward"
+        yield
+    finally:
+        interception.is_on, interception.is_backward, interception.must_raise = before
 
 
 def intercept(
     rule: Rule, is_in_place: bool, stock: Callable[..., Any], keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     phase = "backward" if _torch_internals.in_backward() and not torch.is_grad_enabled() else "forward"
-    is_values_turn = settings.finite == "all" or (settings.finite == "nan" and phase == "forward")
-    finite = settings.finite if is_values_turn or (rule.is_lookup and phase == "forward") else "off"
-    call = Call(rule.op, stock, is_in_place, settings.on_fault, finite)
+    is_values_turn = library.finite == "all" or (library.finite == "nan" and phase == "forward")
+    finite = library.finite if is_values_turn or (rule.is_lookup and phase == "forward") else "off"
+    call = Call(rule.op, stock, is_in_place, library.on_fault, finite)
 
     if not _torch_internals.are_real(keys, _tensors(args, kwargs)):
         inductor.warn_if_tracing_for_it()
-        with interception.of(phase):
+        with _intercepting(phase):
             _scan_inside_wrappers(rule, call, args, kwargs)
         return call.stock(*args, **kwargs)
 
-    waits = ledger.destination_for(call.on_fault) == "raise" and not _is_capturing(args[0])
+    waits = library.destination_of_call(call.on_fault) == "raise" and not _is_capturing(args[0])
     stands_in = rule.always_stands_in or is_values_turn or not waits
     above_autograd = _torch_internals.is_above_autograd(keys)
     if stands_in and above_autograd and not rule.always_stands_in and _torch_internals.saved_tensors_are_hooked():
@@ -43,7 +54,7 @@ def intercept(
                 use.scan(call)
         return call.stock(*args, **kwargs)
 
-    with interception.of(phase):
+    with _intercepting(phase):
         uses = _uses(rule, args, kwargs)
         if uses is None or not _has_work(rule, call, uses):
             return call.stock(*args, **kwargs)
@@ -66,7 +77,7 @@ def intercept(
         return call.stock(*args, **kwargs)
 
 
-def _has_work(rule: Rule, call: Call, uses: list[Use]) -> bool:
+def _has_work(rule: Rule, call: Call, uses: list[IndexArg]) -> bool:
     if rule.inspect is not None or rule.always_stands_in:
         return True
     return not any(use.is_unread for use in uses) if uses else call.finite != "off"
@@ -76,15 +87,14 @@ def _stand_in(rule: Rule, call: Call, args: tuple[Any, ...], kwargs: dict[str, A
     if rule.calls_stock or "out" not in kwargs:
         return rule.stand_in(call, *args, **kwargs)
     result = rule.stand_in(call, *args, **_without_out(kwargs))
-    destination.prepare_out(rule.op, kwargs["out"], result.shape, result)
-    return kwargs["out"].copy_(result)
+    return library.write_out(kwargs["out"], result, call.check(None))
 
 
 def _without_out(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name != "out"}
 
 
-def _uses(rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Use] | None:
+def _uses(rule: Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[IndexArg] | None:
     """None if the arguments name a dimension that is not there: stock says so before it reads an index."""
     uses = list(rule.uses(*args, **kwargs))
     ranks = [max(use.table.dim(), 1) for use in uses]
@@ -100,7 +110,7 @@ def _scan_inside_wrappers(rule: Rule, call: Call, args: tuple[Any, ...], kwargs:
             if use.dim is not None and _torch_internals.is_sharded(use.table, use.dim):
                 use._replace(index=_torch_internals.local_part(use.index)).scan(call)
     elif _torch_internals.in_transform() and (
-        rule.stock_hides_faults or ledger.destination_for(call.on_fault) == "raise"
+        rule.stock_hides_faults or library.destination_of_call(call.on_fault) == "raise"
     ):
         uses = _uses(rule, args, kwargs) or []
         for use in () if any(use.is_unread for use in uses) else uses:

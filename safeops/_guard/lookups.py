@@ -9,48 +9,40 @@ import torch
 from torch import Tensor
 
 from safeops._guard import functional_frames
-from safeops._guard.rule import Call, Rule, Use, no_uses, table_of
-from safeops._ops import embedding, embedding_bag, scan
-from safeops._ops.indexing import ROWS, Indexing
-
-_BAG_MODES = ("sum", "mean", "max")
+from safeops._guard.rule import Call, Rule, IndexArg, no_uses, table_of
+from safeops._native import library
+from safeops._ops.aten import aten_embedding
 
 
-def _rows(weight: Tensor, ids: Tensor, *_: object, **__: object) -> Iterable[Use]:
-    return [Use("input", ids, weight, 0)] if weight.dim() == 2 else []
+def _rows(weight: Tensor, ids: Tensor, *_: object, **__: object) -> Iterable[IndexArg]:
+    return [IndexArg("input", ids, weight, 0)] if weight.dim() == 2 else []
 
 
-def _embedding(
-    call: Call, weight: Tensor, ids: Tensor, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
-) -> Tensor:
-    padding_row = padding_idx if 0 <= padding_idx < len(weight) else None
-    return embedding.embedding(ids, weight, padding_row, None, 2.0, by_frequency, sparse, finite=call.finite)
+def _embedding(call: Call, *args: Any) -> Tensor:
+    return aten_embedding(*args, finite=call.finite)
 
 
 def _scan_before_renorm(call: Call, weight: Tensor, ids: Tensor, *_: object) -> None:
     lookup = functional_frames.lookup_under_way()
     ids = functional_frames.ids_as_passed(ids)
-    Use("input", ids, weight, 0, wraps=lookup is None).scan(call._replace(op=lookup or call.op))
+    IndexArg("input", ids, weight, 0, wraps=lookup is None).scan(call._replace(op=lookup or call.op))
 
 
 def _renorm(call: Call, weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> Tensor:
-    if functional_frames.lookup_under_way() is None:  # or else the lookup that follows reports them
-        ids = scan.sanitized(ids, len(weight), Indexing(0, wraps=True), call.check("input"))
-    embedding.renorm_(weight, ids, max_norm, norm_type, call.check(None))
+    is_reported_later = functional_frames.lookup_under_way() is not None  # by the lookup that follows
+    library.renorm_rows(weight, ids, max_norm, norm_type, call.check(None if is_reported_later else "input"))
     return weight
 
 
-def _gradient_rows(grad: Tensor, ids: Tensor, rows: int, *_: object, **__: object) -> Iterable[Use]:
-    return [Use("input", ids, table_of(rows), 0)]
+def _gradient_rows(grad: Tensor, ids: Tensor, rows: int, *_: object, **__: object) -> Iterable[IndexArg]:
+    return [IndexArg("input", ids, table_of(rows), 0)]
 
 
 def _gradient(sparse: bool) -> Rule:
     def stand_in(call: Call, grad: Tensor, ids: Tensor, rows: int, padding_idx: int, by_frequency: bool) -> Tensor:
         for use in _gradient_rows(grad, ids, rows):
             use.scan(call)
-        shape, indexing = torch.Size((rows, grad.shape[-1])), ROWS._replace(skipped=max(padding_idx, -1))
-        grad, check = grad.reshape(*ids.shape, shape[1]), call.check(None, "grad")
-        return embedding.table_gradient(grad, ids, shape, by_frequency, sparse, indexing, check)
+        return library.embedding_gradient(grad, ids, rows, padding_idx, by_frequency, sparse, call.check(None, "grad"))
 
     name = "embedding_sparse_backward" if sparse else "embedding_dense_backward"
     return Rule("embedding", (name,), _gradient_rows, stand_in)
@@ -69,10 +61,9 @@ def _bag(
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
     """The three results after the first serve only stock's backward, which will not run."""
-    result = embedding_bag.checked_bags(
-        ids, weight, offsets, None, 2, by_frequency, _BAG_MODES[mode], sparse, scales, include_last_offset, padding_idx,
-        call.check("input", "weight"), functional_frames.ids_as_passed(ids).shape,
-    )  # fmt: skip
+    options = (by_frequency, mode, sparse, scales, include_last_offset, padding_idx)
+    shape = functional_frames.ids_as_passed(ids).shape
+    result = library.reduce_bags(weight, ids, offsets, *options, shape, call.check("input", "weight"))
     return result, ids.new_empty(0), ids.new_empty(0), ids.new_empty(0)
 
 
@@ -89,14 +80,14 @@ def _inner_bag(call: Call, weight: Tensor, ids: Tensor, offsets: Tensor, *rest: 
     """Stock autograd is above this call, and needs all four results from stock's own kernel."""
     _inspect_inner_bag(call, weight, ids, offsets, *rest)
     *options, padding_idx = _with_defaults(rest)
-    ids, offsets, padding_row = _harmless_bags(ids, offsets, len(weight), padding_idx)
+    ids, offsets, padding_row = _sanitized_bags(ids, offsets, len(weight), padding_idx)
     return call.stock(_with_row(weight, padding_row), ids, offsets, *options, padding_row, **outputs)
 
 
 def _bag_backward(call: Call, grad: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Any:
     bags, sizes, winners, rows, by_frequency, mode, sparse, scales, padding_idx = (*rest, -1)[:9]
-    Use("input", ids, table_of(rows), 0).scan(call)
-    ids, offsets, padding_row = _harmless_bags(ids, offsets, rows, padding_idx)
+    IndexArg("input", ids, table_of(rows), 0).scan(call)
+    ids, offsets, padding_row = _sanitized_bags(ids, offsets, rows, padding_idx)
     options = (by_frequency, mode, sparse, scales, padding_row)
     gradient = call.stock(grad, ids, offsets, bags, sizes, winners, max(rows, padding_row + 1), *options)
     return gradient.narrow_copy(0, 0, rows) if sparse else gradient[:rows]
@@ -106,11 +97,11 @@ def _scales_backward(
     call: Call, grad: Tensor, weight: Tensor, ids: Tensor, offsets: Tensor, *rest: Any, **out: Tensor
 ) -> Any:
     bags, mode, padding_idx = (*rest, -1)[:3]
-    ids, offsets, padding_row = _harmless_bags(ids, offsets, len(weight), padding_idx)
+    ids, offsets, padding_row = _sanitized_bags(ids, offsets, len(weight), padding_idx)
     return call.stock(grad, _with_row(weight, padding_row), ids, offsets, bags, mode, padding_row, **out)
 
 
-def _harmless_bags(ids: Tensor, offsets: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor, int]:
+def _sanitized_bags(ids: Tensor, offsets: Tensor, rows: int, padding_idx: int) -> tuple[Tensor, Tensor, int]:
     """Bad ids become the padding row, which stock leaves out. If there is none, it is one past the table."""
     padding_row = rows if padding_idx < 0 else padding_idx
     offsets = offsets.clamp(0, ids.numel())
@@ -122,11 +113,11 @@ def _with_row(weight: Tensor, row: int) -> Tensor:
     return weight if row < len(weight) else torch.cat([weight, weight.new_zeros(1, weight.shape[1])])
 
 
-def _bag_gradient_rows(grad: Tensor, ids: Tensor, *rest: Any) -> Iterable[Use]:
+def _bag_gradient_rows(grad: Tensor, ids: Tensor, *rest: Any) -> Iterable[IndexArg]:
     return _gradient_rows(grad, ids, rest[4])
 
 
-def _scale_gradient_rows(grad: Tensor, weight: Tensor, ids: Tensor, *_: object, **__: object) -> Iterable[Use]:
+def _scale_gradient_rows(grad: Tensor, weight: Tensor, ids: Tensor, *_: object, **__: object) -> Iterable[IndexArg]:
     return _rows(weight, ids)
 
 

@@ -25,9 +25,8 @@ import torch
 from safeops import _torch_internals
 from safeops._faults.errors import SafeOpsError
 from safeops._faults.forks import in_forked_child
-from safeops._faults.settings import interception
 from safeops._guard import batched
-from safeops._guard.intercept import intercept
+from safeops._guard.intercept import intercept, interception
 from safeops._guard.table import RULES
 
 _KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
@@ -90,7 +89,7 @@ def _kernel(handler: Callable[..., Any], original: Callable[..., Any]) -> Callab
             raise fault.with_traceback(None)
         except BaseException:
             # An interrupt can land in a `with` block's own exit, and would leave the guard off for this thread.
-            interception.is_on, interception.phase, interception.must_raise = False, "forward", False
+            interception.is_on = interception.is_backward = interception.must_raise = False
             torch.set_grad_enabled(had_grad)
             raise
 

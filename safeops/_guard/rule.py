@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops._faults.settings import Check
-from safeops._ops import arguments, kernels
-from safeops._ops.indexing import Indexing
+from safeops._faults.settings import CheckConfig
+from safeops._native import library
+from safeops._ops.aten import INDEX_DTYPES
 
 
 class Call(NamedTuple):
@@ -22,11 +22,11 @@ class Call(NamedTuple):
     on_fault: Any
     finite: Any
 
-    def check(self, index_name: str | None, value_name: str | None = None) -> Check:
-        return Check(self.op, index_name, value_name, self.on_fault, self.finite)
+    def check(self, index_name: str | None, value_name: str | None = None) -> CheckConfig:
+        return CheckConfig(self.op, index_name, value_name, self.on_fault, self.finite)
 
 
-class Use(NamedTuple):
+class IndexArg(NamedTuple):
     """An index that selects along one dimension of a table."""
 
     name: str
@@ -46,11 +46,9 @@ class Use(NamedTuple):
         return not self.index.numel() or (not self.table.numel() and self.size > 0)
 
     def scan(self, call: Call) -> None:
-        if self.index.dtype in arguments.INDEX_DTYPES:  # stock refuses the rest by itself
+        if self.index.dtype in INDEX_DTYPES:  # stock refuses the rest by itself
             dim = (self.dim or 0) % max(self.table.dim(), 1)
-            indexing = Indexing(dim, skipped=-1 if self.ignored is None else self.ignored, wraps=self.wraps)
-            ignores = self.ignored is not None
-            kernels.scan_indices(self.index, None, 0, self.size, ignores, indexing, call.check(self.name), dim=dim)
+            library.scan_index(self.index, self.size, dim, self.wraps, self.ignored, call.check(self.name))
 
 
 def table_of(size: int) -> Tensor:
@@ -58,7 +56,7 @@ def table_of(size: int) -> Tensor:
     return torch.empty((), device="cpu").expand(size)
 
 
-def no_uses(*_: object, **__: object) -> Iterable[Use]:
+def no_uses(*_: object, **__: object) -> Iterable[IndexArg]:
     return ()
 
 
@@ -72,10 +70,10 @@ class Rule(NamedTuple):
 
     op: str
     aten_names: tuple[str, ...]  # every overload of each is covered
-    uses: Callable[..., Iterable[Use]]
+    uses: Callable[..., Iterable[IndexArg]]
     stand_in: Callable[..., Any]
     inspect: Callable[..., object] | None = None
-    calls_stock: bool = False  # `stand_in` hands stock harmless arguments, and `out=` with them
+    calls_stock: bool = False  # `stand_in` hands stock sanitized arguments, and `out=` with them
     always_stands_in: bool = False  # it is exact, and no slower than a scan
     stock_hides_faults: bool = False  # the ops that it calls are given a valid index whatever it was given
     is_lookup: bool = False  # `finite="auto"` checks its values

@@ -10,28 +10,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops._faults.channel import RawFault
 from safeops._faults.errors import InvalidValueError
 from safeops._faults.finding import Finding
+from safeops._faults.reports import RawFault, as_operands, explainer
 from safeops._guard.rule import Call, Rule, no_uses
-from safeops._ops import kernels
-from safeops._ops.explain import Shape, as_passed, unravel
-from safeops._ops.indexing import broadcast
+from safeops._faults.explain import Shape, as_passed, dtype_name, unravel
+from safeops._faults.indexing import ADDED, BROADCAST, OWN
+from safeops._native import library
 
 
+@explainer
 class _Probabilities(NamedTuple):
     name: str
-    dtype: torch.dtype
+    dtype: str
     shape: Shape
     complaint: str
 
     def explain(self, raw: RawFault) -> Finding:
-        integer, real = "qd" if self.dtype == torch.float64 else "if"
+        integer, real = "qd" if self.dtype == "float64" else "if"
         (value,), total = struct.unpack(real, struct.pack(integer, raw.index)), math.prod(self.shape)
         note = f"{raw.count:,} of {total:,} values {'is' if raw.count == 1 else 'are'} invalid"
         position = unravel(raw.position, self.shape)
         return Finding(
-            InvalidValueError, self.name, position, value, raw.count, total, self.complaint, (note,), dtype=self.dtype
+            InvalidValueError, self.name, position, value, raw.count, total, self.complaint, (note,), dtype=getattr(torch, self.dtype)
         )
 
 
@@ -44,10 +45,11 @@ def _scan_probabilities(call: Call, name: str, values: Tensor, at_most_one: bool
     bits = values.detach().view(torch.int64) if is_double else values.detach().float().view(torch.int32)
     (limit,) = struct.unpack(integer, struct.pack(real, 1.0 if at_most_one else math.inf))
     complaint = "outside [0, 1]" if at_most_one else "but a probability must be finite and not negative"
-    explainer = _Probabilities(name, values.dtype, values.shape, complaint)
-    kernels.scan_codes(bits, limit + at_most_one, torch.iinfo(bits.dtype).min, call.check(name), lambda: explainer)
+    operands = as_operands(_Probabilities(name, dtype_name(values.dtype), values.shape, complaint))
+    library.scan_codes(bits, limit + at_most_one, torch.iinfo(bits.dtype).min, call.check(name), operands)
 
 
+@explainer
 class _EmptyRows(NamedTuple):
     shape: Shape
 
@@ -62,7 +64,7 @@ def _inspect_multinomial(call: Call, input: Tensor, *_: object, **__: object) ->
         raise RuntimeError("multinomial(): input must have one or two dimensions, and not be empty")
     _scan_probabilities(call, "input", input, at_most_one=False)
     is_empty = (input == 0).all(-1).int()
-    kernels.scan_codes(is_empty, 1, 0, call.check("input rows"), lambda: _EmptyRows(input.shape))
+    library.scan_codes(is_empty, 1, 0, call.check("input rows"), as_operands(_EmptyRows(input.shape)))
 
 
 def _multinomial(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -96,6 +98,7 @@ def _valid_pairs(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(is_valid, input, 0), torch.where(is_valid, target, 0)
 
 
+@explainer
 class _MaskTooLarge(NamedTuple):
     shape: Shape
     axes: str
@@ -117,10 +120,13 @@ def _fitting_mask(call: Call, input: Tensor, mask: Tensor, source: Tensor) -> Te
     """The mask, without the elements that `source` has nothing left for. Those are reported."""
     if mask.dtype != torch.bool:
         raise RuntimeError("masked_scatter(): the mask must be boolean")
-    mask, axes = broadcast(mask, torch.broadcast_shapes(input.shape, mask.shape))
+    shape = torch.broadcast_shapes(input.shape, mask.shape)
+    sizes = zip(mask.shape, shape[len(shape) - mask.dim() :], strict=True)
+    axes = "".join(OWN if size == full else BROADCAST for size, full in sizes).rjust(len(shape), ADDED)
+    mask = mask.expand(shape)
     is_late = _past_the_first(source.numel(), mask)
-    explainer = _MaskTooLarge(mask.shape, axes, source.numel())
-    kernels.scan_codes(is_late.int(), 1, 0, call.check("mask"), lambda: explainer)
+    operands = as_operands(_MaskTooLarge(shape, axes, source.numel()))
+    library.scan_codes(is_late.int(), 1, 0, call.check("mask"), operands)
     return mask & ~is_late
 
 

@@ -1,102 +1,102 @@
-"""Stock's rules for arguments, with its exception types and the phrases that people search for."""
+"""Python's values as a schema takes them, with stock's TypeErrors. The rules beyond types are in csrc/torch/ops/."""
 
 from __future__ import annotations
 
+import json
 import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.fx
 from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
 
-from safeops._torch_internals import PLAIN_TYPES, is_dtensor
+from safeops import _torch_internals
+from safeops._faults import place
+from safeops._faults.settings import validated
+from safeops._native import library
 
-INDEX_DTYPES = (torch.int64, torch.int32)
-
-
-def require_tensors(op: str, names: tuple[str, ...], *tensors: Tensor) -> None:
-    """They must be dense, and on the device of the first."""
-    first = tensors[0]
-    device = getattr(first, "device", None)
-    for tensor in tensors:
-        if not (type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and tensor.device == device):
-            break
-    else:
-        return
-    for name, tensor in zip(names, tensors, strict=True):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{op}(): argument '{name}' must be Tensor, not {type(tensor).__name__}")
-        if is_dtensor(tensor):
-            raise NotImplementedError(
-                f"{op}(): '{name}' is a DTensor, and this op would see only one rank's part of it. Pass "
-                "its to_local() or full_tensor(), or use torch's op"
-            )
-        if tensor.layout is not torch.strided:
-            raise NotImplementedError(f"{op}(): safeops takes dense tensors, but '{name}' has layout {tensor.layout}")
-        if tensor.device != first.device and not first.is_meta:
-            raise RuntimeError(
-                f"{op}(): Expected all tensors to be on the same device, but '{name}' is on {tensor.device} and "
-                f"'{names[0]}' is on {first.device}"
-            )
+TENSOR_LIKE = (Tensor, torch.fx.Proxy)
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def wrap_dim(op: str, dim: int, rank: int) -> int:
-    if type(dim) is not int and (isinstance(dim, bool) or not hasattr(dim, "__index__")):
-        raise TypeError(f"{op}(): argument 'dim' must be int, not {type(dim).__name__}")
-    dim = operator.index(dim)
-    rank = rank or 1
-    if not -rank <= dim < rank:
-        raise IndexError(f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})")
-    return dim + rank if dim < 0 else dim
+def options_and_call_site(on_fault: str | None, finite: str | None) -> tuple[str | None, str | None, str | None]:
+    """A compiled graph keeps the options that it was traced under. An exported one follows them as it runs."""
+    if on_fault is not None or finite is not None:
+        validated(on_fault=on_fault, finite=finite)
+    if not is_compiling():
+        return on_fault, finite, None
+    if is_exporting():
+        return on_fault, finite, _traced_call_site()
+    return on_fault or library.on_fault, finite or library.finite, _traced_call_site()
 
 
-def index_dtype_error(op: str, name: str, index: Tensor) -> RuntimeError:
-    return RuntimeError(f"{op}(): Expected dtype int32 or int64 for {name}, but got {index.dtype}")
+@_torch_internals.constant_when_traced
+def _traced_call_site() -> str:
+    return json.dumps(place.traced_place(), separators=(",", ":"))
 
 
-def require_vector_index(op: str, index: Tensor) -> None:
-    if index.dim() > 1:
-        raise IndexError(f"{op}(): Index is supposed to be a vector, but has shape {list(index.shape)}")
-    if index.dtype not in INDEX_DTYPES:
-        raise index_dtype_error(op, "index", index)
+def _wrong_type(op: str, name: str, expected: str, value: object) -> TypeError:
+    return TypeError(f"{op}(): argument '{name}' must be {expected}, not {type(value).__name__}")
 
 
-def element_index_error(op: str, index: Tensor, name: str, other: Tensor, free_dim: int | None) -> RuntimeError | None:
-    """Why a gather's or scatter's index does not fit `other`. Stock forgives an empty index all of it."""
-    if index.dtype not in INDEX_DTYPES:
-        return index_dtype_error(op, "index", index)
-    index_shape, shape = index.shape or (1,), other.shape or (1,)
-    if len(index_shape) != len(shape):
-        return RuntimeError(
-            f"{op}(): Index tensor must have the same number of dimensions as {name} tensor, but their shapes are "
-            f"{list(index.shape)} and {list(other.shape)}"
+def as_tensor(op: str, name: str, value: Any) -> Any:
+    if not isinstance(value, TENSOR_LIKE):
+        raise _wrong_type(op, name, "Tensor", value)
+    if _torch_internals.is_dtensor(value):
+        raise NotImplementedError(
+            f"{op}(): '{name}' is a DTensor, and this op would see only one rank's part of it. Pass "
+            "its to_local() or full_tensor(), or use torch's op"
         )
-    for dim in range(len(shape)):
-        if dim != free_dim and index_shape[dim] > shape[dim]:
-            return RuntimeError(
-                f"{op}(): Size does not match at dimension {dim}: index {list(index.shape)} must be no larger than "
-                f"{name} {list(other.shape)}" + ("" if free_dim is None else f" apart from dimension {free_dim}")
-            )
-    return None
+    if isinstance(value, Tensor) and value.is_nested:
+        raise NotImplementedError(f"{op}(): safeops takes dense tensors, but '{name}' is nested, as {value.layout}")
+    return value
 
 
-def as_scalar(op: str, name: str, value: object) -> complex:
-    """A Python number from whatever stock takes as a Scalar."""
-    if isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return value  # type: ignore[return-value]
-    is_zero_dim = getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False)
-    if not is_zero_dim:  # a tensor, or one of NumPy's numbers
-        raise TypeError(f"{op}(): argument '{name}' must be Number, not {type(value).__name__}")
-    return value.item()  # type: ignore[attr-defined,no-any-return]
+def _as_indices(op: str, name: str, value: Any) -> list[Any]:
+    if not isinstance(value, (tuple, list)):
+        raise _wrong_type(op, name, "tuple of Tensors", value)
+    return [None if index is None else as_tensor(op, name, index) for index in value]
 
 
-def size_from(index: Tensor) -> int:
-    """The size that the largest index needs. It waits for the device, as stock does."""
-    return torch.sym_max(index.max().item() + 1, 0) if index.numel() else 0
+def _as_int(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, bool) or not (isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")):
+        raise _wrong_type(op, name, "int", value)
+    integer = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    if not is_compiling() and isinstance(integer, int) and not -(2**63) <= integer < 2**63:
+        raise ValueError(f"{op}(): argument '{name}' must fit int64, but is {integer}")
+    return integer
 
 
-def promote_under_autocast(device_type: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Autocast widens the mixed float operands of some ops; which ones depends on the device."""
-    eligible = (torch.float16, torch.bfloat16, torch.float32)
-    is_on = first.device.type == device_type and torch.is_autocast_enabled(device_type)
-    if is_on and first.dtype in eligible and second.dtype in eligible:
-        return first.float(), second.float()
-    return first, second
+def _as_number(op: str, name: str, value: Any) -> Any:
+    """Stock also takes a tensor with no dimensions, and NumPy's numbers."""
+    if isinstance(value, _NUMBERS):
+        return value
+    if getattr(value, "ndim", None) != 0 or getattr(value, "requires_grad", False):
+        raise _wrong_type(op, name, "Number", value)
+    return value.item()
+
+
+def _as_float(op: str, name: str, value: Any) -> float:
+    return float(_as_number(op, name, value))
+
+
+def _as_bool(op: str, name: str, value: Any) -> bool:
+    return bool(value)
+
+
+def _as_str(op: str, name: str, value: Any) -> str:
+    """Whatever else it is, the op refuses it as it would a misspelling."""
+    return value if isinstance(value, str) else str(value)
+
+
+CONVERTERS: dict[str, Callable[[str, str, Any], Any]] = {
+    "Tensor": as_tensor,
+    "List[Optional[Tensor]]": _as_indices,
+    "int": _as_int,
+    "number": _as_number,
+    "float": _as_float,
+    "bool": _as_bool,
+    "str": _as_str,
+}

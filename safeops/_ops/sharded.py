@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import operator
+
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from safeops._faults.settings import Check
-from safeops._ops import arguments, scan
-from safeops._ops.embedding import lookup, wrap_padding_idx
-from safeops._ops.indexing import ROWS
+from safeops import _torch_internals
+from safeops._faults.indexing import Indexing
+from safeops._faults.settings import CheckConfig
+from safeops._ops.arguments import options_and_call_site
 
 _REPLICATED, _BY_ROWS, _BY_COLUMNS = Replicate(), Shard(0), Shard(1)
 
@@ -20,7 +24,8 @@ def embedding(
     max_norm: float | None,
     by_frequency: bool,
     sparse: bool,
-    check: Check,
+    on_fault: str | None,
+    finite: str | None,
 ) -> Tensor:
     if not (isinstance(ids, DTensor) and isinstance(table, DTensor) and ids.device_mesh == table.device_mesh):
         raise RuntimeError(
@@ -39,23 +44,37 @@ def embedding(
     local_ids, local_table = ids.to_local(), table.to_local(grad_placements=[gradient for _, gradient in layouts])
 
     # A fault's position is in this rank's part, and its argument says so.
-    check = check.named(_local_name("input", ids), _local_name("weight", table))
-    padding_row = -1 if padding_idx is None else wrap_padding_idx(padding_idx, table.shape[0])
+    ids_name: str | None = _local_name("input", ids)
+    options = options_and_call_site(on_fault, finite)
+    padding_row = -1 if padding_idx is None else _padding_row(padding_idx, table.shape[0])
     if _BY_ROWS in table.placements:
-        first_row = _first_row(table)
-        local_ids = scan.sanitized(local_ids, table.shape[0], ROWS, check.named(check.index_name, None)) - first_row
+        first_row, spec = _first_row(table), _spec(ids_name, None, *options)
+        local_ids = torch.ops.safeops.sanitize.default(local_ids, table.shape[0], False, spec) - first_row
         padding_row = padding_row - first_row if 0 <= padding_row - first_row < len(local_table) else -1
-        check = check.named(None, check.value_name)  # another rank's id reads zeros, so the parts sum to the result
-    rows = lookup(local_table, local_ids, padding_row, by_frequency, False, ROWS, check)
+        ids_name = None  # another rank's id reads zeros, so the parts sum to the result
+    spec = _spec(ids_name, _local_name("weight", table), *options)
+    rows = torch.ops.safeops.embedding.default(local_table, local_ids, padding_row, by_frequency, False, spec)
     whole = rows.new_empty((*ids.shape, table.shape[1]), device="meta")
     return DTensor.from_local(rows, mesh, [output for output, _ in layouts], shape=whole.shape, stride=whole.stride())
+
+
+@_torch_internals.constant_when_traced
+def _spec(ids_name: str | None, table_name: str | None, on_fault: str | None, finite: str | None, call_site: str | None) -> str:
+    check = CheckConfig("embedding", ids_name, table_name, on_fault, finite)._asdict()
+    return json.dumps([Indexing(0, 0)._asdict(), {**check, "phase": "forward", "place": json.loads(call_site or "null")}])
+
+
+def _padding_row(padding_idx: int, rows: int) -> int:
+    if padding_idx != 0 and not -rows <= padding_idx < rows:
+        raise AssertionError(f"Padding_idx must be within num_embeddings, but is {padding_idx} for {rows} rows")
+    return operator.index(padding_idx + rows if padding_idx < 0 else padding_idx)
 
 
 def _require_supported(ids: DTensor, table: DTensor, max_norm: float | None, by_frequency: bool, sparse: bool) -> None:
     if table.dim() != 2:
         raise RuntimeError(f"embedding(): 'weight' must be 2-D, but has shape {list(table.shape)}")
-    if ids.dtype not in arguments.INDEX_DTYPES:
-        raise arguments.index_dtype_error("embedding", "input", ids)
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(f"embedding(): Expected dtype int32 or int64 for input, but got {ids.dtype}")
     if any(type(placement) not in (Replicate, Shard) for placement in table.placements):
         reason = f"it is placed as {table.placements}, and only Replicate and Shard keep whole values in order"
     elif max_norm is not None:

@@ -10,19 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from safeops import _native, _nested, _torch_internals
-from safeops._faults import ledger, place, ranks
-from safeops._faults.channel import RawFault
+from safeops import _nested, _torch_internals
+from safeops._faults import explain, pending_faults, place, ranks
 from safeops._faults.errors import ReplicaMismatchError, SafeOpsError
 from safeops._faults.fault import show_line
 from safeops._faults.finding import Finding, Site
-from safeops._faults.settings import Check, Checks, Finite, OnFault
-from safeops._ops import explain
-from safeops._ops.launch import launch
+from safeops._faults.reports import RawFault, as_operands, explainer
+from safeops._faults.settings import CheckConfig, Finite, OnFault, validated
+from safeops._native import library
 from safeops._parallel.describe import describe
 
 Device = int | str | torch.device
-GATHER = Checks("parallel.gather", None, "output")
 _Column = tuple[str, Sequence[Tensor]]  # a path, and the tensor that each replica has there
 
 
@@ -30,20 +28,20 @@ def gather(
     outputs: Any, target_device: Device, dim: int = 0, *, on_fault: OnFault | None = None, finite: Finite | None = None
 ) -> Any:
     """`torch.nn.parallel.gather`, checking that the replicas' outputs match and are finite."""
-    return gather_from(outputs, None, target_device, dim, GATHER.under(on_fault, finite))
+    return gather_from(outputs, None, target_device, dim, validated(on_fault=on_fault, finite=finite))
 
 
-def gather_from(outputs: Any, devices: Sequence[torch.device] | None, target: Device, dim: int, check: Check) -> Any:
+def gather_from(outputs: Any, devices: Sequence[torch.device] | None, target: Device, dim: int, options: dict[str, str]) -> Any:
     """`devices` are the replicas', for one that returns no tensor to tell by."""
     outputs = list(outputs)
     if not outputs:
         raise IndexError("parallel.gather(): expected the output of at least one replica")
     joiner = _Joiner(outputs, devices, target, dim)
     joined = joiner.join(outputs, "output")
-    if check.finite != "off":  # last, since a mismatch outranks it
+    if options.get("finite", library.finite) != "off":  # last, since a mismatch outranks it
         for path, tensors in joiner.columns:
             for replica, tensor in enumerate(tensors):
-                _scan(tensor, path, replica, check)
+                _scan(tensor, path, replica, options)
     return joined
 
 
@@ -126,7 +124,7 @@ class _Joiner:
             op=site.op, argument=path, replica=replica, count=len(odd), total=len(values), device=device, rank=rank,
             phase=site.phase, module=here.module and here.module.path, call_site=site.call_site, hints=hints,
         )  # fmt: skip
-        return ledger.about_to_raise(error)
+        return pending_faults.about_to_raise(error)
 
     def _device(self, values: Sequence[Any], replica: int) -> torch.device | None:
         tensors = _nested.tensors_in([values[replica], self._outputs[replica]], "")
@@ -143,6 +141,7 @@ def _hints(value: object, other: object, dim: int) -> tuple[str, ...]:
     return ()
 
 
+@explainer
 class _ReplicaScan(NamedTuple):
     scan: explain.ValueScan
     replica: int
@@ -151,8 +150,8 @@ class _ReplicaScan(NamedTuple):
         return self.scan.explain(raw).in_replica(self.replica)
 
 
-def _scan(tensor: Tensor, path: str, replica: int, check: Check) -> None:
+def _scan(tensor: Tensor, path: str, replica: int, options: dict[str, str]) -> None:
     if stored := _torch_internals.stored_values(tensor):
         values, name = stored[0], path + stored[1]
-        explainer = _ReplicaScan(explain.ValueScan(name, values.dtype, values.shape), replica)
-        launch(_native.scan_values, (values.detach(),), 0, check.named(None, name), lambda: explainer)
+        scan = _ReplicaScan(explain.ValueScan(name, explain.dtype_name(values.dtype), values.shape), replica)
+        library.scan_values(values, CheckConfig("parallel.gather", None, name, **options), as_operands(scan))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from safeops._faults.fault import Fault, subscript
 from safeops._faults.finding import Finding, Site
-from safeops._faults.ledger import Destination
+from safeops._faults.pending_faults import Destination
 from safeops._faults.place import Place
 from safeops._watch.probes import Probe
 from safeops._watch.records import Crossing, Label, ModuleCall, Sighting, Suspect
@@ -223,7 +223,7 @@ def _fault(birth: _Birth, model: Label) -> Fault:
     finding = finding._replace(argument=name + finding.argument, notes=(*birth.notes, *finding.notes))
     place = Place(call.line, call.user_line, call.module.described()) if call else Place(None, None, model.described())
     site = Site("watch", finding.argument, birth.phase, place, probe.device)
-    return Fault(site, finding.in_replica(call.replica if call else None), probe.ticket)
+    return Fault(site, finding.in_replica(call.replica if call else None), probe.sequence_number)
 
 
 def _name(call: ModuleCall) -> str:

@@ -15,10 +15,9 @@ from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from safeops import _torch_internals
-from safeops._faults import ledger
-from safeops._faults.blocks import check, settle
-from safeops._faults.channel import channel
-from safeops._faults.settings import settings
+from safeops._faults import deferred, optimizers, pending_faults
+from safeops._faults.blocks import check
+from safeops._native import library
 from safeops._watch import blame, probes
 from safeops._watch.backward import GradientRecorder
 from safeops._watch.forward import ForwardRecorder
@@ -62,7 +61,7 @@ def _watching(model: Module, scaler: torch.amp.GradScaler | None) -> Iterator[No
         if scaler is not None:
             watch.scalers.append(scaler)
             stack.callback(watch.scalers.remove, scaler)
-        stack.callback(settle)
+        stack.callback(deferred.settle)
         yield
     check()  # not while another exception is on its way out: the fault then stays pending
 
@@ -92,10 +91,10 @@ class _Watch:
         self._lock = threading.Lock()
 
     def open(self, stack: contextlib.ExitStack) -> None:
-        channel.is_used = True  # from now on an optimizer step looks for faults
+        optimizers.arm()
         _open.append(self)
         stack.callback(_open.remove, self)
-        ledger.watches.append(self._before_wait)
+        pending_faults.watches.append(self._before_wait)
         handles: list[RemovableHandle] = []
         stack.callback(self._close, handles)
         parameters = list(self.model.named_parameters())
@@ -116,7 +115,7 @@ class _Watch:
 
     def _close(self, handles: list[RemovableHandle]) -> None:
         with contextlib.suppress(ValueError):  # one step, since another thread may be opening a block
-            ledger.watches.remove(self._before_wait)
+            pending_faults.watches.remove(self._before_wait)
         for handle in handles:
             handle.remove()
 
@@ -124,12 +123,12 @@ class _Watch:
         if self._passes >= _MOST_PASSES:
             conclude = self._before_wait(is_interim=True)
             try:
-                channel.wait()
+                deferred.wait()
             finally:
                 conclude()
 
     def _suspect(self, subject: ModuleCall | Crossing) -> None:
-        destination = len(ledger.collectors) or ("warn" if settings.on_fault == "warn" else "defer")
+        destination = library.destination_of_watch(library.on_fault)
         with self._lock:
             self._passes += isinstance(subject, ModuleCall)
             self._suspects.append(Suspect(subject, destination))
@@ -148,7 +147,7 @@ class _Watch:
         gradients = (subject for subject, _ in suspects if isinstance(subject, Crossing))
         if any(gradient.probe.finding for gradient in gradients) and self._may_overflow():
             suspects = [each for each in suspects if isinstance(each.subject, ModuleCall)]
-        ledger.file(blame.faults_of(suspects, self.modules[self.model], causes))
+        pending_faults.file(blame.faults_of(suspects, self.modules[self.model], causes))
 
     def _may_overflow(self) -> bool:
         return any(scaler.is_enabled() and scaler.get_scale() >= _HOPELESS_SCALE for scaler in self.scalers)

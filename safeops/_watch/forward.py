@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 
 from safeops import _nested, _torch_internals
-from safeops._faults import place
-from safeops._faults.channel import channel
+from safeops._faults import deferred, place
 from safeops._faults.errors import add_note
 from safeops._torch_internals import in_backward, is_replica, own_buffers, own_parameters
 from safeops._watch import blame, probes
@@ -122,7 +121,7 @@ def _note_birthplace(error: BaseException, call: ModuleCall) -> None:
     if any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):  # by an inner module
         return
     with contextlib.suppress(RuntimeError):  # the error may be the end of the CUDA context
-        channel.wait()
+        deferred.wait()
         if fault := blame.fault_in_hand(call):
             add_note(error, f"{_NOTE}\n{fault.to_error()}")
 

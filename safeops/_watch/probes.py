@@ -12,31 +12,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from safeops import _native, _torch_internals
-from safeops._faults.channel import SHARED_RECORDS, Call, RawFault, channel
+from safeops import _torch_internals
+from safeops._faults import deferred
+from safeops._faults.explain import ValueScan, dtype_name
 from safeops._faults.fault import Fault
 from safeops._faults.finding import Finding, Site
 from safeops._faults.place import Place
-from safeops._ops.explain import ValueScan
+from safeops._faults.reports import RawFault, as_operands, explainer
+from safeops._native import library
 
-_C = _native.library  # for its constants
-_NON_FINITE: int = _C.REJECTS_NAN | _C.REJECTS_INFINITY
-_RECORD_BITS: int = (1 << _C.CONTEXT_SHIFT) - 1
-_SHARED_RECORDS = frozenset(SHARED_RECORDS.values())
 _ORDERED_DTYPES = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
-# The records that watches may take from the channel's pool. Reusing them costs one wait.
+# The error slots that watches may take from the pool. Reusing them costs one wait.
 _MOST_IN_FLIGHT = 2048
 
 
 def is_queued(tensor: Tensor) -> bool:
     """Whether a scan's result comes late. If so, work that only a bad result calls for is done regardless."""
-    return not tensor.is_cpu
+    return not tensor.is_cpu or library.is_simulating()
 
 
 class Probe:
     """What one tensor held at one moment. It is complete after the next wait."""
 
-    __slots__ = ("device", "dtype", "finding", "has_left", "largest", "may_be_mask", "shape", "suffix", "ticket")
+    __slots__ = ("device", "dtype", "finding", "has_left", "largest", "may_be_mask", "shape", "suffix", "sequence_number")
 
     def __init__(self, values: Tensor, suffix: str, may_be_mask: bool) -> None:
         self.device, self.dtype, self.shape = values.device, values.dtype, values.shape
@@ -44,10 +42,13 @@ class Probe:
         self.finding: Finding | None = None  # the first non-finite element
         self.largest: tuple[Tensor, Tensor] | None = None  # and its flat position
         self.has_left = False  # the model, as a gradient
-        self.ticket = 0
+        self.sequence_number = 0
 
     def explain(self, raw: RawFault) -> Finding:
-        return ValueScan(self.suffix, self.dtype, self.shape).explain(raw)
+        return ValueScan(self.suffix, dtype_name(self.dtype), self.shape).explain(raw)
+
+    def take(self, raw: RawFault) -> None:
+        self.finding, self.sequence_number = self.explain(raw), raw.sequence_number
 
     def harm(self) -> Finding | None:
         """A non-finite element, other than the -inf of what may be a mask."""
@@ -98,16 +99,14 @@ def _scan(tensor: Tensor, may_be_mask: bool) -> Probe | None:
         values = values.detach()
     if is_queued(values):
         probe = Probe(values, suffix, may_be_mask)
-        status = _queue.launch(values, probe)
-    elif status := _native.scan_values(values, _NON_FINITE, 0):
+        if not _queue.launch(values, probe):  # a graph's replays run no hooks
+            return None
+    elif raw := library.probe_now(values):
         probe = Probe(values, suffix, may_be_mask)
+        probe.take(RawFault(*raw))
     else:
         return None
-    if status == _C.CAPTURING:  # a graph's replays run no hooks
-        return None
-    if status == _C.FAULTED:
-        raw = RawFault._make(_native.library.last_fault())
-        probe.finding, probe.ticket = probe.explain(raw), raw.ticket
+    if probe.finding:
         may_be_mask &= probe.finding.value == -math.inf
     # The scan gives the first offender only, and a mask may come before a NaN. A maximum finds that.
     if may_be_mask and probe.dtype in _ORDERED_DTYPES and values.numel() > 1:
@@ -115,47 +114,49 @@ def _scan(tensor: Tensor, may_be_mask: bool) -> Probe | None:
     return probe
 
 
-class _Slot(NamedTuple):
-    """Explains a record by the probe that has it now."""
+@explainer
+class _ProbeSlot(NamedTuple):
+    """Explains an error slot by the probe that has it now."""
 
     number: int
+
+    @property
+    def site(self) -> Site:
+        return Site("watch", str(self.number), "forward", Place(None, None, None), torch.device("cpu"))
 
     def explain(self, raw: RawFault) -> Finding:
         return _queue.probes[self.number].explain(raw)
 
     def deliver(self, fault: Fault) -> None:
         probe = _queue.probes[self.number]
-        probe.finding, probe.ticket = fault.finding, fault.ticket
+        probe.finding, probe.sequence_number = fault.finding, fault.sequence_number
 
 
 class _Queue:
-    """Gives each probe in flight a record of its own, so that a mask's record never hides a NaN's."""
+    """Gives each probe in flight an error slot of its own, so that a mask's never hides a NaN's."""
 
     def __init__(self) -> None:
         self.probes: list[Probe] = []
-        self._calls: list[Call] = []
         self._lock = threading.RLock()
 
-    def launch(self, values: Tensor, probe: Probe) -> int:
+    def launch(self, values: Tensor, probe: Probe) -> bool:
+        """False during the capture of a graph."""
         with self._lock:
             if len(self.probes) >= _MOST_IN_FLIGHT:
                 if values.is_cuda and torch.cuda.is_current_stream_capturing():
-                    return int(_C.CAPTURING)
-                channel.wait()
-                self.probes = []
-            number = len(self.probes)
-            if number == len(self._calls):
-                slot = _Slot(number)
-                site = Site("watch", str(number), "forward", Place(None, None, None), torch.device("cpu"))
-                self._calls.append(Call(site, slot.deliver, slot))
-            route = channel.route(self._calls[number])
-            if route & _RECORD_BITS in _SHARED_RECORDS:
-                # The pool is spent, and a probe must not take a shared record from a real fault.
-                channel.wait()
-                self.probes = []
-                return _native.scan_values(values, _NON_FINITE, 0)
+                    return False
+                self._empty()
             self.probes.append(probe)
-            return _native.scan_values(values, _NON_FINITE, route)
+            outcome = library.queue_probe(values, _operands(len(self.probes) - 1))
+            if outcome == "out of slots":
+                self._empty()
+                if raw := library.probe_now(values):
+                    probe.take(RawFault(*raw))
+            return bool(outcome != "capturing")
+
+    def _empty(self) -> None:
+        deferred.wait()
+        self.probes = []
 
     def release(self, probes: list[Probe], count: int) -> None:
         with self._lock:
@@ -164,6 +165,11 @@ class _Queue:
 
 
 _queue = _Queue()
+
+
+@functools.cache
+def _operands(number: int) -> str:
+    return as_operands(_ProbeSlot(number))
 
 
 def before_wait() -> Callable[[], None]:

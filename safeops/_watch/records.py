@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
-from safeops._faults.ledger import Destination
+from safeops._faults.pending_faults import Destination
 from safeops._faults.place import Line, ModuleName, describe, is_users
 from safeops._watch.probes import Probe
 

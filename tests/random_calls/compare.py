@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import safeops
-from safeops._faults import ledger
+from safeops._faults import pending_faults
 from tests.random_calls.calls import CALLS
 from tests.random_calls.draw import Draw, Subclass, rounded
 from tests.support import stock
@@ -90,7 +90,7 @@ def _outcome(mode, function):
             result = function()
         return result, faults[0] if faults else None
     if mode == "warn":
-        ledger.reset()  # or this call site would warn once in all
+        pending_faults.reset()  # or this call site would warn once in all
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             result = function(on_fault=mode)

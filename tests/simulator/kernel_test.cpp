@@ -5,7 +5,7 @@
 #include <random>
 
 #include "core/layout.h"
-#include "cuda/api.h"
+#include "core/gpu.h"
 #include "cuda/tuning.h"
 #include "device_array.h"
 
@@ -25,13 +25,21 @@ struct Shape {
   bool by_element;
 };
 
+// With no slot, it borrows one and waits.
+std::optional<Fault> run_job(const Job& job, const Stream& stream, Slot slot, char* workspace) {
+  const Gpu& gpu = cuda::gpu();
+  if (slot.kind == Slot::kNone) slot = {Slot::kBorrowed, gpu.borrow_slot(stream.device)};
+  gpu.enqueue(job, stream, slot, workspace);
+  return slot.kind == Slot::kBorrowed ? gpu.wait(stream, slot.number) : std::nullopt;
+}
+
 template <class T>
 struct Tensors {
   Shape shape;
   DeviceArray<T> table, dense;
   DeviceArray<int64_t> index;
 
-  std::optional<Fault> run(Action action, Dtype dtype, bool is_ordered, bool scans_first, cuda::Route route = {},
+  std::optional<Fault> run(Action action, Dtype dtype, bool is_ordered, bool scans_first, Slot slot = {},
                            int stream = 0) const {
     const int64_t table_sizes[] = {shape.rows, shape.width}, dense_sizes[] = {shape.count, shape.width};
     const int64_t strides[] = {shape.width, 1},
@@ -48,10 +56,10 @@ struct Tensors {
     const Job job = plan(request);
     int device = 0;
     cudaGetDevice(&device);
-    const cuda::Queue queue{device, current_stream(stream)};
-    if (cuda::workspace_bytes(job) == 0) return cuda::run(job, queue, route, nullptr);
-    const DeviceArray<char> workspace(std::vector<char>(cuda::workspace_bytes(job), -1));
-    return cuda::run(job, queue, route, workspace.bytes());
+    const size_t bytes = cuda::gpu().workspace_bytes(job);
+    if (bytes == 0) return run_job(job, {device, current_stream(stream)}, slot, nullptr);
+    const DeviceArray<char> workspace(std::vector<char>(bytes, -1));
+    return run_job(job, {device, current_stream(stream)}, slot, workspace.bytes());
   }
 };
 
@@ -174,7 +182,7 @@ void test_bags(int64_t count, int64_t step, int64_t width) {
                         0,
                         0};
   const Job job = plan_bags(request, {device_offsets.bytes(), 1, &count, strides + 1, 8}, nullptr, false);
-  const auto fault = cuda::run(job, {1, current_stream()}, {}, nullptr);
+  const auto fault = run_job(job, {1, current_stream()}, {}, nullptr);
   EXPECT(out.read() == expected);
   EXPECT(fault && fault->offence == kBadIndex && fault->tally.count == width);
   EXPECT(fault->tally.first.position == 2 * width);
@@ -188,7 +196,7 @@ Tensors<float> lookup(const std::vector<int64_t>& ids) {
           DeviceArray(ids)};
 }
 
-std::vector<Fault> drain() { return cuda::drain({1, current_stream()}); }
+std::vector<Fault> drain() { return cuda::gpu().drain({1, current_stream()}); }
 
 void test_overflow_is_seen_once() {
   for (const bool is_ordered : {false, true}) {
@@ -206,13 +214,13 @@ void test_queued_streams() {
   sim_hold(true);
   for (uint64_t launch = 1; launch <= 2000; ++launch) {
     const bool is_bad = launch % 500 == 0;
-    (is_bad ? bad : clean).run(Action::kGather, Dtype::kFloat, false, false, {launch, 7, false}, 1);
+    (is_bad ? bad : clean).run(Action::kGather, Dtype::kFloat, false, false, {Slot::kDeferred, 7, launch}, 1);
     if (launch % 100 == 0)
       (launch == 1700 ? other_bad : other_clean)
-          .run(Action::kGather, Dtype::kFloat, false, false, {launch, 8, false}, 2);
+          .run(Action::kGather, Dtype::kFloat, false, false, {Slot::kDeferred, 8, launch}, 2);
   }
   EXPECT(!other_clean.run(Action::kGather, Dtype::kFloat, false, false));  // a waiting call hears only of itself
-  EXPECT(cuda::deferring_devices(true).empty());
+  EXPECT(cuda::gpu().deferring_devices(true).empty());
   const std::vector<Fault> faults = drain();
   sim_hold(false);
   EXPECT(faults.size() == 2);
@@ -224,7 +232,7 @@ void test_queued_streams() {
 void test_replays_do_not_merge() {
   auto tensors = lookup({0, 0, 0});
   sim_begin_capture(1, 3);
-  tensors.run(Action::kGather, Dtype::kFloat, false, false, {42, 9, true}, 3);
+  tensors.run(Action::kGather, Dtype::kFloat, false, false, {Slot::kCaptured, 9, 42}, 3);
   const int graph = sim_end_capture(1, 3);
   for (int round = 0; round < 2; ++round) {
     for (const std::vector<int64_t>& ids : {std::vector<int64_t>{1, 2, 3}, {1, 2, 70}, {80, 80, 80}}) {
@@ -240,9 +248,9 @@ void test_replays_do_not_merge() {
 void test_a_replay_during_a_drain() {
   const auto captured = lookup({70}), launched = lookup({80});
   sim_begin_capture(1, 3);
-  captured.run(Action::kGather, Dtype::kFloat, false, false, {1, 3, true}, 3);
+  captured.run(Action::kGather, Dtype::kFloat, false, false, {Slot::kCaptured, 3, 1}, 3);
   const int graph = sim_end_capture(1, 3);
-  launched.run(Action::kGather, Dtype::kFloat, false, false, {2, 4, false});
+  launched.run(Action::kGather, Dtype::kFloat, false, false, {Slot::kDeferred, 4, 2});
   sim::after_next_copy([&] { sim_replay(graph, 1, 2); });
   for (const int64_t index : {80, 70}) {
     const std::vector<Fault> faults = drain();
@@ -253,9 +261,9 @@ void test_a_replay_during_a_drain() {
 }  // namespace
 
 int main() try {
-  current_case = "the channel";
+  current_case = "the error buffer";
   cudaSetDevice(1);
-  test_replays_do_not_merge();  // first, so that the channel opens inside a capture
+  test_replays_do_not_merge();  // first, so that the error buffer opens inside a capture
   test_queued_streams();
   test_a_replay_during_a_drain();
   test_overflow_is_seen_once();

@@ -98,13 +98,13 @@ int main(int argc, char** argv) try {
       {"host_reads_device_memory", [&] { std::printf("%u\n", is_buggy ? out[0] : array.read()[0]); }},
       {"atomic_on_host_memory",
        [&] { run(count_kernel, 1, 32, stream, is_buggy ? mapped_word().second : out, false); }},
-      {"bell_read_without_waiting",
+      {"flag_read_without_waiting",
        [&] {
          const auto [host, device] = mapped_word();
          const cudaLaunchConfig_t config{dim3(1), dim3(32), 0, stream, nullptr, 0};
          check(cudaLaunchKernelEx(&config, fill_kernel, device, 0), "launching");
          if (!is_buggy) cudaStreamSynchronize(stream);
-         if (*host == 0) throw std::runtime_error("the bell has not rung");
+         if (*host == 0) throw std::runtime_error("the flag is not set");
        }},
       {"offset_in_32_bits",
        [&] {

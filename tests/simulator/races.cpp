@@ -70,7 +70,7 @@ void note_access([[maybe_unused]] const void* address, [[maybe_unused]] size_t b
 #if defined(SIM_DETECTS_RACES)
 extern "C" {
 
-// A volatile store is how a kernel rings a bell: any number of threads may do it.
+// A volatile store is how a kernel sets a host flag: any number of threads may do it.
 #define SIM_HOOKS(bytes)                                                                   \
   void __tsan_read##bytes(void* at) { sim::note_access(at, bytes, false, false); }         \
   void __tsan_write##bytes(void* at) { sim::note_access(at, bytes, true, false); }         \

@@ -1,0 +1,68 @@
+// Runs a job on its device, and sends what it finds where the options say.
+#pragma once
+
+#include "runtime/host.h"
+
+namespace safeops::runtime {
+
+inline constexpr int kHostMemory = -1;
+
+// Where a call was made, as JSON. Empty leaves it to the stack.
+struct Place {
+  Text json;
+  bool is_traced = false;  // then it is relative to the compiled region, and the stack says the rest
+};
+
+// Faults of one site are merged while they wait.
+struct Site {
+  Text op;
+  Text subject;  // tells apart the launches of one call
+  bool is_backward;
+  Place place;
+  int device;  // a CUDA device, or kHostMemory
+};
+
+struct Launch {
+  Site site;
+  OnFault on_fault;
+  // The caller's own tensor is written, and must be left as it was by a fault that is raised.
+  bool is_in_place;
+  // JSON from which Python maps a kernel's report back to the caller's arguments.
+  std::function<std::string()> operands;
+  // Device memory that outlives the job on its stream.
+  std::function<char*(size_t bytes)> workspace;
+};
+
+// On a GPU, a fault to raise comes out of the next raise_if_faulted() on this thread.
+SAFEOPS_API void launch(Job& job, const Launch& launch);
+
+// Waits, once, for this thread's launches whose faults are raised.
+SAFEOPS_API void raise_if_faulted();
+
+// After a launch or a wait threw: whether the job had written to its destination by then.
+SAFEOPS_API bool threw_after_writing();
+
+// Every launch is made inside this, so that a call waits once however many it makes.
+template <class Body>
+void with_one_wait(const Body& body) {
+  raise_if_faulted();  // a hook or a dispatch mode may call one op inside another
+  try {
+    body();
+  } catch (...) {
+    raise_if_faulted();  // the fault came first
+    throw;
+  }
+  raise_if_faulted();
+}
+
+// For watch(). Both do nothing during the capture of a graph, whose replays run no hooks.
+SAFEOPS_API std::optional<Fault> probe_now(const Job& job, int device);
+enum class Queued { kYes, kCapturing, kOutOfSlots };
+SAFEOPS_API Queued queue_probe(const Job& job, int device, const std::string& operands);
+
+SAFEOPS_API bool is_any_device_flagged();
+// Waits for deferred launches, and appends their faults even if a later device fails. False during a capture,
+// which a wait would break.
+SAFEOPS_API bool drain(bool only_flagged, std::vector<Report>& reports);
+
+}  // namespace safeops::runtime

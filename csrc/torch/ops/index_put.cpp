@@ -1,0 +1,90 @@
+// index_put and put. They run on our scatter kernels: stock's have no index that writes nothing.
+#include <ATen/ops/where.h>
+
+#include "torch/ops/destination.h"
+#include "torch/ops/scan.h"
+#include "torch/ops/subscripts.h"
+#include "torch/ops/update.h"
+#include "torch/tracking.h"
+
+namespace safeops::ops::index_puts {
+namespace {
+
+Tensor masked_fill(const Tensor& input, Tensor mask, const Tensor& value, const CheckConfig& check) {
+  if (check.checks_values()) {
+    scan::require_finite(at::where(mask.any(), without_derivative(value), 0), check.named({}, check.value_name));
+  }
+  while (mask.dim() < input.dim()) mask = mask.unsqueeze(-1);
+  const Tensor checked = scan::with_checked_gradient(value, check);
+  return at::where(mask, checked.dim() > 0 ? checked.squeeze(0) : checked, input);
+}
+
+Update by_subscripts(const Tensor& input, const Indices& indices, const Tensor& values, bool accumulate,
+                     const CheckConfig& check) {
+  auto [index, indexing, rest] = subscripts::as_one_index(input, indices, check);
+  const Shape shape = indexing.dense_shape(input.sym_sizes(), index.sym_sizes());
+  bool fits = values.dim() <= std::ssize(shape);
+  for (int64_t back = -1; fits && back >= -values.dim(); --back) {
+    fits = TORCH_GUARD_OR_FALSE(values.sym_size(back).sym_eq(1)) || values.sym_size(back) == shape.end()[back];
+  }
+  TORCH_CHECK(fits, From{check}, "shape mismatch: value tensor of shape ", values.sym_sizes(),
+              " cannot be broadcast to indexing result of shape ", ShapeRef(shape));
+  indexing.dense_axes = broadcast_axes(values, shape);
+  return {index, broadcast(values, shape), accumulate ? ScatterAction::kOrderedSum : ScatterAction::kAssign, indexing,
+          rest};
+}
+
+template <bool kIsInPlace>
+Tensor index_put(const CheckConfig& check, Tensor input, Indices indices, Tensor values, bool accumulate) {
+  indices = subscripts::validated(check, input, std::move(indices));
+  values = subscripts::beside(check, input, {"values", values}, /*may_move=*/values.dim() == 0);
+  if (!kIsInPlace) promote_under_autocast(at::kCUDA, input, values);
+  const bool has_one_mask = indices.size() == 1 && indices[0].defined() && subscripts::is_mask(indices[0]);
+  if (has_one_mask && !accumulate && values.dim() <= 1 && values.sym_numel() == 1) {
+    // As in stock, this needs no wait, takes any dtype, and lets a tensor be its own mask.
+    const Tensor result = masked_fill(input, indices[0].to(at::kBool), values.to(input.scalar_type()), check);
+    return kIsInPlace ? overwrite(check, input, result, {}) : result;
+  }
+  TORCH_CHECK(values.scalar_type() == input.scalar_type(), From{check},
+              "requires the source and destination dtypes match, got ", dtype_name(input), " for the destination and ",
+              dtype_name(values), " for the source");
+  if (!kIsInPlace) return apply_update(input, by_subscripts(input, indices, values, accumulate, check));
+  for (const Tensor& index : indices) {
+    if (index.defined()) refuse_overlap(check, input, index);
+  }
+  refuse_overlap(check, input, values);
+  return apply_in_place(input, by_subscripts(input, indices, values, accumulate, check));
+}
+
+template <bool kIsInPlace>
+Tensor put(const CheckConfig& check, const Tensor& input, const Tensor& index, const Tensor& source, bool accumulate) {
+  const Indexing indexing = subscripts::flat_indexing(check, input, index);
+  TORCH_CHECK(source.scalar_type() == input.scalar_type(), From{check},
+              "expected self and source to have the same dtype");
+  Update update{index, {}, accumulate ? ScatterAction::kSum : ScatterAction::kAssign, indexing, check};
+  if (source.sym_sizes() != index.sym_sizes() && check.checks_values()) {
+    // The report must use the shape that each was passed in.
+    const Tensor zeros = constant(0, index.sym_sizes(), source);
+    apply_update(without_derivative(input), {index, zeros, update.action, indexing, check.named("index", {})});
+    update.index = index.reshape_symint(source.sym_sizes());
+    update.check = check.named({}, "source");
+  }
+  update.source = source.reshape_symint(update.index.sym_sizes());
+  return kIsInPlace ? apply_in_place(input, update) : apply_update(input, update);
+}
+
+const CheckConfig kIndexPut{"index_put", {}, "values"}, kPut{"put", "index", "source"};
+
+const bool kDefined[] = {
+    define_public({"index_put", "Tensor input, Tensor?[] indices, Tensor values, bool accumulate", kIndexPut},
+                  index_put<false>),
+    define_public(
+        {"index_put_", "Tensor(a!) input, Tensor?[] indices, Tensor values, bool accumulate", kIndexPut, "Tensor(a!)"},
+        index_put<true>),
+    define_public({"put", "Tensor input, Tensor index, Tensor source, bool accumulate", kPut}, put<false>),
+    define_public({"put_", "Tensor(a!) input, Tensor index, Tensor source, bool accumulate", kPut, "Tensor(a!)"},
+                  put<true>),
+};
+
+}  // namespace
+}  // namespace safeops::ops::index_puts

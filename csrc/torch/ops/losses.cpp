@@ -1,0 +1,91 @@
+// nll_loss and cross_entropy: stock's kernels, behind a scan of the labels.
+#include "torch/ops/losses.h"
+
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/nll_loss_nd.h>
+#include <ATen/ops/where.h>
+#include <c10/util/ScopeExit.h>
+
+#include "torch/kernels.h"
+#include "torch/ops/arguments.h"
+#include "torch/ops/scan.h"
+#include "torch/registration.h"
+#include "torch/tracking.h"
+
+namespace safeops::ops::losses {
+namespace {
+
+int64_t parse_reduction(std::string_view name) {
+  if (name == "elementwise_mean") TORCH_WARN("reduction='elementwise_mean' is deprecated. Please use reduction='mean'.");
+  if (name == "mean" || name == "elementwise_mean") return at::Reduction::Mean;
+  TORCH_CHECK_VALUE(name == "sum" || name == "none", name, " is not a valid value for reduction");
+  return name == "sum" ? at::Reduction::Sum : at::Reduction::None;
+}
+
+// The logits are not read again: -inf there is often a mask, and what matters shows in the loss.
+void require_finite_loss(const Tensor& loss, const Tensor& labels, int64_t ignore_index, const CheckConfig& check) {
+  if (!labels.defined() || loss.dim() > 0) return scan::require_finite(loss, check);
+  if (kernels::is_known_to_be_finite(loss)) return;
+  // The mean of no labels is NaN, and no fault.
+  scan::require_finite(at::where(labels.ne(ignore_index).any(), loss.detach(), 0), check);
+}
+
+template <class Stock>
+Tensor checked_loss(const Tensor& input, const Tensor& target, int64_t ignore_index, const CheckConfig& check,
+                    const Stock& stock) {
+  require_tensors(check, {{"input", input}, {"target", target}});
+  const Tensor labels = are_labels(input, target) ? sanitized_labels(input, target, ignore_index, check) : Tensor();
+  Tensor loss;
+  {
+    bool& is_intercepted = runtime::interception().is_on;  // or a guard would check it all again
+    const auto restore = c10::make_scope_exit([&, was = std::exchange(is_intercepted, true)] { is_intercepted = was; });
+    loss = stock(labels.defined() ? labels : target);
+  }
+  if (!check.finite_is(FiniteMode::kOff) && !is_empty(target)) {
+    require_finite_loss(loss, labels, ignore_index, check.named({}, "output"));
+  }
+  return scan::with_checked_gradient(loss, check);
+}
+
+Tensor nll_loss(const CheckConfig& check, const Tensor& input, const Tensor& target, std::optional<Tensor> weight,
+                int64_t ignore_index, std::string_view reduction) {
+  return checked_loss(input, target, ignore_index, check, [&](const Tensor& labels) {
+    return at::nll_loss_nd(input, labels, weight, parse_reduction(reduction), ignore_index);
+  });
+}
+
+Tensor cross_entropy(const CheckConfig& check, const Tensor& input, const Tensor& target, std::optional<Tensor> weight,
+                     int64_t ignore_index, std::string_view reduction, double label_smoothing) {
+  return checked_loss(input, target, ignore_index, check, [&](const Tensor& labels) {
+    return at::cross_entropy_loss(input, labels, weight, parse_reduction(reduction), ignore_index, label_smoothing);
+  });
+}
+
+const bool kDefined[] = {
+    define_public(
+        {"nll_loss", "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction", {"nll_loss", "target"}},
+        nll_loss),
+    define_public({"cross_entropy",
+                   "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction, float label_smoothing",
+                   {"cross_entropy", "target"}},
+                  cross_entropy),
+};
+
+}  // namespace
+
+bool are_labels(const Tensor& input, const Tensor& target) {
+  if ((target.scalar_type() != at::kLong && target.scalar_type() != at::kByte) || input.dim() == 0) return false;
+  if (input.dim() == 1) return target.dim() == 0 || (target.dim() == 1 && target.sym_size(0) == 1);
+  Shape shape = shape_of(input);
+  shape.erase(shape.begin() + 1);
+  return target.sym_sizes() == ShapeRef(shape);
+}
+
+Tensor sanitized_labels(const Tensor& input, const Tensor& target, int64_t ignore_index, const CheckConfig& check) {
+  const Indexing indexing{.dim = input.dim() == 1 ? 0 : 1, .skipped = ignore_index};
+  const Tensor wide = target.scalar_type() == at::kLong ? target : target.to(at::kLong);
+  return scan::sanitized(wide, input.sym_size(indexing.dim), indexing, check, /*ignores=*/true);
+}
+
+}  // namespace safeops::ops::losses

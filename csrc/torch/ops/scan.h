@@ -1,0 +1,18 @@
+// The checks alone, as they go in front of stock ops.
+#pragma once
+
+#include "torch/check_config.h"
+#include "torch/indexing.h"
+
+namespace safeops::ops::scan {
+
+void require_finite(const Tensor& values, const CheckConfig& check);
+
+// An int64 copy in which each bad index, once reported, is `indexing.skipped`. With `ignores`, that is no offender.
+Tensor sanitized(const Tensor& index, const SymInt& size, const Indexing& indexing, const CheckConfig& check,
+                 bool ignores = false);
+
+// For a result that stock computed: under `finite="all"`, the gradient that reaches it is checked.
+Tensor with_checked_gradient(const Tensor& result, const CheckConfig& check);
+
+}  // namespace safeops::ops::scan

@@ -1,0 +1,29 @@
+// The index tensors of `x[i, :, j]`, as one index that our kernels take.
+#pragma once
+
+#include "torch/ops/arguments.h"
+#include "torch/registration.h"
+
+namespace safeops::ops::subscripts {
+
+inline bool is_mask(const Tensor& index) {
+  return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+}
+
+// As in stock, indices and a single value may be on the CPU.
+Tensor beside(const CheckConfig& check, const Tensor& input, const Named& other, bool may_move = true);
+
+Indices validated(const CheckConfig& check, const Tensor& input, Indices indices);
+
+// For take and put, which count through the whole of `input`.
+Indexing flat_indexing(const CheckConfig& check, const Tensor& input, const Tensor& index);
+
+struct OneIndex {
+  Tensor index;
+  Indexing indexing;
+  CheckConfig check;  // what is left for the kernel
+};
+
+OneIndex as_one_index(const Tensor& input, const Indices& indices, const CheckConfig& check);
+
+}  // namespace safeops::ops::subscripts

@@ -1,0 +1,35 @@
+// The parts of the module `safeops._C`.
+#pragma once
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "runtime/launch.h"
+
+namespace safeops::python {
+
+namespace py = pybind11;
+
+void bind_entries(py::module_& module);
+void bind_host(py::module_& module);
+void bind_options(py::module_& module);
+void bind_guard_support(py::module_& module);
+
+// Python's strings may hold lone surrogates, as those from os.fsdecode do.
+inline std::string to_utf8(py::handle text) {
+  PyObject* const bytes = PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass");
+  if (bytes == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::bytes>(bytes);
+}
+
+inline Text to_text(py::handle text) { return text.is_none() ? Text() : Text(to_utf8(text)); }
+
+// In the order of RawFault's fields.
+py::tuple to_python(const Fault& fault);
+py::object to_python(const runtime::Destination& destination);
+
+// Asks `locate(traced)` about the running call, unless it has answered for this stack before. Needs the GIL.
+Text locate_with_cache(py::handle locate, py::handle module_call, const Text& traced, int64_t table_size);
+
+}  // namespace safeops::python

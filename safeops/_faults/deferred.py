@@ -1,0 +1,78 @@
+"""Fetches the faults of the launches that did not wait."""
+
+from __future__ import annotations
+
+import threading
+
+from safeops._faults import pending_faults, reports
+from safeops._faults.forks import in_forked_child
+from safeops._native import library
+
+_lock = threading.RLock()
+_is_waiting = False  # then the runtime has forgotten what is in flight, but the faults are not yet filed
+
+
+def poll() -> None:
+    """Files the faults of the devices that have set their host flag, unless another thread is at it."""
+    try:  # around `acquire` too, since an interrupt can arrive as it returns
+        if _lock.acquire(blocking=False):
+            _drain(only_flagged=True)
+    finally:
+        try:  # noqa: SIM105  (an interrupt could arrive in `suppress` as well)
+            _lock.release()
+        except RuntimeError:  # another thread has it
+            pass
+
+
+def wait() -> None:
+    """Waits for every launch that did not, and files their faults."""
+    global _is_waiting
+    with _lock:
+        held_faults, was_waiting, is_done = library.may_hold_deferred_faults(), _is_waiting, False
+        try:
+            _is_waiting = True
+            library.set_may_hold_deferred_faults(False)
+            is_done = _drain(only_flagged=False)
+        finally:
+            if held_faults and not is_done:
+                library.set_may_hold_deferred_faults(True)
+            _is_waiting = was_waiting
+
+
+def settle() -> None:
+    """Waits once for the checks in flight, those of watch() included, and files their faults."""
+    conclusions = [begin() for begin in list(pending_faults.watches)]
+    try:
+        wait()
+    finally:  # a warning filter may have turned a fault into an exception
+        for conclude in conclusions:
+            conclude()
+
+
+def is_unsettled() -> bool:
+    """Whether a check that an optimizer step must wait for may be in flight."""
+    return library.may_hold_deferred_faults() or _is_waiting or bool(pending_faults.watches)
+
+
+def _drain(only_flagged: bool) -> bool:
+    """False if nothing could be read, as during the capture of a graph."""
+    found: list[reports.Report] = []
+    try:
+        return bool(library.drain(only_flagged, found))
+    except RuntimeError:
+        if only_flagged:  # left to the next wait: the op that polls may not even use that device
+            return False
+        raise
+    finally:  # an interrupt during the wait arrives here, when the device has forgotten them
+        if found:
+            pending_faults.file(sorted(map(reports.read, found), key=lambda pair: pair[0].sequence_number))
+
+
+def reset() -> None:
+    """A forked child has none of its parent's launches."""
+    global _lock, _is_waiting
+    _lock, _is_waiting = threading.RLock(), False
+    library.reset_slots()
+
+
+in_forked_child(reset)

@@ -1,0 +1,169 @@
+"""Maps a kernel's flat report back to the caller's arguments, once the tensors may be gone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from safeops._faults.errors import InvalidValueError, NonFiniteError, OutOfBoundsError
+from safeops._faults.fault import subscript
+from safeops._faults.finding import Finding
+from safeops._faults.indexing import ADDED, BROADCAST, BY_ELEMENT, OWN, Indexing
+from safeops._faults.reports import RawFault, explainer
+from safeops._native import library
+
+Shape = tuple[int, ...]
+
+
+@explainer
+class IndexLayout(NamedTuple):
+    name: str | None
+    shape: Shape
+    strides: Shape
+
+    def finding(self, raw: RawFault, position: Shape, walked: int, axes: str, valid: range, dim: int | None) -> Finding:
+        """`walked` is the number of positions that the kernel visited, each index among them equally often."""
+        shape = as_passed(self.shape, axes, broadcast=1)
+        total = math.prod(shape)
+        count = raw.count * total // walked
+        summary = f"{count:,} of {total:,} indices {'is' if count == 1 else 'are'} out of range"
+        strides = as_passed(self.strides, axes)
+        stored = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
+        if stored != total:
+            summary += f" ({count * stored // total:,} of {stored:,} before the index was expanded)"
+        if count > 1:
+            is_uniform = raw.lowest == raw.highest
+            summary += f", all of them {raw.index}" if is_uniform else f", from {raw.lowest} to {raw.highest}"
+        notes = [summary]
+        if self.name == "index" and dim is not None:  # in stock's words, which people search for
+            notes.append(f"index {raw.index} is out of bounds for dimension {dim} with size {valid.stop}")
+        return Finding(
+            OutOfBoundsError, self.name or "index", as_passed(position, axes), raw.index, count, total,
+            f"outside [{valid.start}, {valid.stop})", tuple(notes), valid, dim, raw.lowest, raw.highest, shape=shape,
+        )  # fmt: skip
+
+
+@explainer
+class Move(NamedTuple):
+    """A gather or a scatter."""
+
+    indexing: Indexing
+    reads_table: bool
+    index: IndexLayout  # type: ignore[assignment]
+    value_name: str | None
+    dtype: str
+    table_shape: Shape
+
+    def explain(self, raw: RawFault) -> Finding:
+        indexing = self.indexing
+        if raw.offence not in (library.BAD_INDEX, library.BAD_VALUE):
+            return _overflow(raw, self.dtype, self.table_shape, indexing.table_axes)
+
+        # The kernel counts an empty dimension as 1, so that it still sees every index.
+        space = [max(size, 1) for size in indexing.dense_shape(self.table_shape, self.index.shape)]
+        position, walked = unravel(raw.position, space), math.prod(space)
+        dim, by_element = indexing.dim, indexing.batch_dims == BY_ELEMENT
+        end = dim + (1 if by_element else len(self.index.shape) - indexing.batch_dims)
+        in_index = position if by_element else position[: indexing.batch_dims] + position[dim:end]
+        indexed_shape = self.table_shape[dim : dim + indexing.span]
+        size = math.prod(indexed_shape)
+        if raw.offence == library.BAD_INDEX:
+            valid = range(-size if indexing.wraps else 0, size)
+            return self.index.finding(raw, in_index, walked, indexing.index_axes, valid, dim)
+
+        notes = []
+        if self.index.name:
+            source = subscript(self.index.name, as_passed(in_index, indexing.index_axes))
+            notes.append(f"it {'was selected' if self.reads_table else 'is sent on'} by {source}, which is {raw.index}")
+        if self.reads_table:
+            position = (*position[:dim], *unravel(raw.index % size, indexed_shape), *position[end:])
+        position = as_passed(position, indexing.table_axes if self.reads_table else indexing.dense_axes)
+        return _non_finite(raw, self.dtype, self.value_name, position, walked, *notes)
+
+
+@explainer
+class Bag(NamedTuple):
+    lookup: Move
+    offset_count: int
+    out_shape: Shape
+
+    def explain(self, raw: RawFault) -> Finding:
+        dtype, ids_shape = self.lookup.dtype, self.lookup.index.shape
+        if raw.offence in (library.BAD_INDEX, library.BAD_VALUE):
+            return self.lookup.explain(raw)
+        ids = math.prod(ids_shape)
+        if raw.offence == library.BAD_SCALE:
+            return _non_finite(raw, dtype, "per_sample_weights", unravel(raw.position, ids_shape), ids)
+        if raw.offence != library.BAD_OFFSET:
+            return _overflow(raw, dtype, self.out_shape, "")
+        if raw.position == 0:
+            complaint = "but the first bag must start at 0"
+        else:
+            complaint = f"past the {ids:,} ids" if raw.index > ids else f"less than offsets[{raw.position - 1}]"
+        note = f"{raw.count:,} of {self.offset_count:,} offsets {'is' if raw.count == 1 else 'are'} invalid"
+        return Finding(
+            InvalidValueError, "offsets", (raw.position,), raw.index, raw.count, self.offset_count, complaint, (note,)
+        )
+
+
+@explainer
+class IndexScan(NamedTuple):
+    index: IndexLayout  # type: ignore[assignment]
+    low: int
+    size: int
+    wrap: int
+    dim: int | None
+    ignore_index: int | None
+
+    def explain(self, raw: RawFault) -> Finding:
+        shape, valid = self.index.shape, range(self.low - self.wrap, self.low + self.size)
+        finding = self.index.finding(raw, unravel(raw.position, shape), math.prod(shape), "", valid, self.dim)
+        return finding._replace(ignore_index=self.ignore_index)
+
+
+@explainer
+class ValueScan(NamedTuple):
+    name: str | None
+    dtype: str
+    shape: Shape
+
+    def explain(self, raw: RawFault) -> Finding:
+        return _non_finite(raw, self.dtype, self.name, unravel(raw.position, self.shape), math.prod(self.shape))
+
+
+def _non_finite(
+    raw: RawFault, dtype: str, name: str | None, position: Shape, total: int, *notes: str
+) -> Finding:
+    summary = f"{raw.count:,} of {total:,} values read {'is' if raw.count == 1 else 'are'} not finite"
+    value = _value(raw, dtype)
+    return Finding(NonFiniteError, name or "", position, value, raw.count, total, "", (summary, *notes), dtype=getattr(torch, dtype))
+
+
+def _overflow(raw: RawFault, dtype: str, shape: Shape, axes: str) -> Finding:
+    total, position = math.prod(shape), as_passed(unravel(raw.position, shape), axes)
+    note = f"{raw.count:,} of {total:,} results became non-finite as the terms were combined, in torch.{dtype}"
+    return Finding(NonFiniteError, "output", position, _value(raw, dtype), raw.count, total, "", (note,), dtype=getattr(torch, dtype))
+
+
+def _value(raw: RawFault, dtype: str) -> float | complex:
+    return torch.frombuffer(bytearray(raw.value), dtype=getattr(torch, dtype), count=1).item()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_passed(values: Shape, axes: str, broadcast: int = 0) -> Shape:
+    labelled = zip(values, axes.rjust(len(values), OWN), strict=True)
+    return tuple(broadcast if axis == BROADCAST else value for value, axis in labelled if axis != ADDED)
+
+
+def unravel(flat: int, shape: Sequence[int]) -> Shape:
+    position = []
+    for size in reversed(shape):
+        flat, coordinate = divmod(flat, size)
+        position.append(coordinate)
+    return tuple(reversed(position))

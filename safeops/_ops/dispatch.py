@@ -1,0 +1,58 @@
+"""The two ways from a public function to its op: see Note [Public ops] in csrc/torch/registration.h.
+
+Each is a namespace of functions that take an op's arguments in order, then the two options, then `out` if it has one.
+`eager` is C++. It takes the everyday types, and hands any other call to `traced`, which is also what Dynamo follows.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.fx
+
+from safeops import _torch_internals
+from safeops._faults.errors import SafeOpsError
+from safeops._native import library
+from safeops._ops import subclasses
+from safeops._ops.arguments import CONVERTERS, as_tensor, options_and_call_site
+
+_ADDED_BY_SAFEOPS = ("on_fault", "finite", "call_site", "out")
+
+
+def _through_dispatcher(name: str) -> Callable[..., Any]:
+    packet, shown_name = getattr(torch.ops.safeops, name), name.removeprefix("grouped_")
+    op, op_with_out = packet.checked, getattr(packet, "checked_out", None)
+    parameters = tuple(
+        (parameter, CONVERTERS[kind], is_optional)
+        for parameter, kind, is_optional in _torch_internals.parameters_of(op)
+        if parameter not in _ADDED_BY_SAFEOPS
+    )
+    for overload in filter(None, (op, op_with_out)):
+        torch.fx.node.has_side_effect(overload)  # a check counts even if its result goes unused
+
+    def call(*values: Any) -> Any:
+        arguments = [
+            value
+            if (value is None and is_optional) or isinstance(value, torch.fx.Proxy)
+            else convert(shown_name, parameter, value)
+            for (parameter, convert, is_optional), value in zip(parameters, values, strict=False)
+        ]
+        arguments += options_and_call_site(values[len(parameters)], values[len(parameters) + 1])
+        try:
+            if op_with_out is None or values[-1] is None:
+                return op(*arguments)
+            return op_with_out(*arguments, out=as_tensor(shown_name, "out", values[-1]))
+        except SafeOpsError as fault:  # so that its traceback ends near the user's line
+            raise fault.with_traceback(None)
+
+    return call
+
+
+traced: Any = types.ModuleType("traced")
+eager: Any = types.ModuleType("eager")
+for _name in library.PUBLIC_OPS:
+    setattr(traced, _name, subclasses.extended(_name, _through_dispatcher(_name)))
+    setattr(eager, _name, library.entry(_name, getattr(traced, _name)))
