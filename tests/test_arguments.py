@@ -199,6 +199,11 @@ def test_as_stock(source, device):
     assert expected not in (NameError, AttributeError, SyntaxError)
     if isinstance(expected, torch.Tensor):
         assert_equal(actual.cpu(), expected)
+    elif device == "cuda" and isinstance(expected, type):
+        # Where the CPU raises RuntimeError, CUDA may raise a subclass such as NotImplementedError.
+        assert isinstance(actual, type)
+        assert issubclass(actual, expected)
+        assert not issubclass(actual, safeops.SafeOpsError)
     else:
         assert actual == expected
 

@@ -98,12 +98,13 @@ def test_the_gradient_of_a_maximum_with_ties(dtype, include_self, device):
     table, source = whole_numbers((50, 6), dtype, device), whole_numbers((300, 6), dtype, device)
     table[3, 1], table[45, 0], grad = NAN, -INF, whole_numbers((50, 6), dtype, device)
 
-    def gradients(scatter_reduce, dtype):
-        leaves = [tensor.to(dtype).requires_grad_() for tensor in (table.clone(), source.clone())]
-        result = scatter_reduce(leaves[0], 0, index, leaves[1], "amax", include_self=include_self)
-        return result, *torch.autograd.grad(result, leaves, grad.to(dtype))
+    def gradients(scatter_reduce, dtype, device):
+        leaves = [tensor.to(device, dtype).requires_grad_() for tensor in (table.clone(), source.clone())]
+        result = scatter_reduce(leaves[0], 0, index.to(device), leaves[1], "amax", include_self=include_self)
+        return result, *torch.autograd.grad(result, leaves, grad.to(device, dtype))
 
-    expected = [tensor.to(dtype) for tensor in gradients(torch.scatter_reduce, torch.float64)]
+    expected = [tensor.to(device, dtype) for tensor in gradients(torch.scatter_reduce, torch.float64, "cpu")]
     for finite in ("auto", "all"):
         with safeops.options(finite=finite):
-            torch.testing.assert_close(list(gradients(safeops.scatter_reduce, dtype)), expected, equal_nan=True)
+            actual = list(gradients(safeops.scatter_reduce, dtype, device))
+        torch.testing.assert_close(actual, expected, equal_nan=True)

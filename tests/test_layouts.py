@@ -19,7 +19,10 @@ LAYOUTS = [torch.clone, transposed, strided, padded, misaligned, negated, conjug
 
 
 def compare_every_op(shape, dim, count, dtype, device, layout=torch.clone, index_dtype=torch.int64):
-    """`count` indices along `dim`, by slice, by element and expanded."""
+    """`count` indices along `dim`, by slice, by element and expanded.
+
+    Stock computes on the CPU: on CUDA it lacks some of these dtypes, and its 16-bit atomics overrun an odd tensor.
+    """
     size = shape[dim]
     dense_shape = (*shape[:dim], count, *shape[dim + 1 :])
     table, source = whole_numbers(shape, dtype, device), whole_numbers(dense_shape, dtype, device)
@@ -41,8 +44,8 @@ def compare_every_op(shape, dim, count, dtype, device, layout=torch.clone, index
         slices = torch.randperm(size, device=device)[:count]
         calls += [("index_copy", layout(slices), layout(source).narrow(dim, 0, len(slices)))]
     for name, index, *rest in calls:
-        plain = [value.clone() if isinstance(value, torch.Tensor) else value for value in rest]
-        expected = getattr(stock, name)(table, dim, index.long().clone(), *plain)
+        plain = [value.cpu().clone() if isinstance(value, torch.Tensor) else value for value in rest]
+        expected = getattr(stock, name)(table.cpu(), dim, index.cpu().long().clone(), *plain).to(device)
         actual = getattr(safeops, name)(layout(table), dim, index, *rest)
         assert_equal(actual, expected)
         assert actual.is_contiguous()
@@ -52,11 +55,13 @@ def compare_every_op(shape, dim, count, dtype, device, layout=torch.clone, index
         if rest:
             assert_equal(getattr(safeops, name + "_")(layout(table), dim, index, *rest), expected)
     if len(shape) == 2 and dim == 0:
-        assert_equal(safeops.embedding(grid, layout(table)), stock.embedding(grid.clone(), table))
+        expected = stock.embedding(grid.cpu().clone(), table.cpu()).to(device)
+        assert_equal(safeops.embedding(grid, layout(table)), expected)
     if len(shape) == 2 and dim == 0 and dtype.is_floating_point:
         offsets = torch.tensor([0, 1, 1, count // 2], device=device)
         for mode in ("sum", "max"):
-            expected = stock.embedding_bag(rows.clone(), table.double(), offsets, mode=mode).to(dtype)
+            expected = stock.embedding_bag(rows.cpu().clone(), table.cpu().double(), offsets.cpu(), mode=mode)
+            expected = expected.to(device, dtype)
             assert_equal(safeops.embedding_bag(rows, layout(table), layout(offsets), mode=mode), expected)
 
 

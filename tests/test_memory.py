@@ -81,9 +81,15 @@ def little_memory_left(device):
     if device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(0.0)
+        ballast = []
         try:
+            # A live tensor keeps its whole segment in the cache, and the limit does not apply to what is free there.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                while True:
+                    ballast.append(torch.empty(32 << 20, dtype=torch.uint8, device=device))
             yield
         finally:
+            ballast.clear()
             torch.cuda.set_per_process_memory_fraction(1.0)
         return
     limits = resource.getrlimit(resource.RLIMIT_AS)
@@ -100,6 +106,7 @@ def little_memory_left(device):
 @pytest.mark.usefixtures("deterministic")  # for a workspace
 def test_running_out_of_memory(lacking, mode, device, set_threads):
     set_threads(1)  # a pool that cannot start its threads ends the process, in stock too
+    torch.cuda.empty_cache()  # or the table would be cut from a larger cached block, and keep the rest
     table = torch.zeros(1 << 24, 2, dtype=torch.bfloat16, device=device)
     ids, ones = torch.ones((), dtype=torch.long, device=device), table.new_ones(())
     call = {
