@@ -8,6 +8,7 @@ import torch
 import safeops
 from safeops._faults import ledger
 from safeops._faults.channel import channel
+from tests.isolation import no_network, no_simulator
 from tests.simulator.device import simulator
 from tests.witness import IndexWitness
 
@@ -15,6 +16,8 @@ from tests.witness import IndexWitness
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
 DEVICES = ("cpu", "simulated", "cuda")
+# They build and install packages, and may run pip.
+FILES_WITH_NETWORK = ("test_install.py", "test_wheels.py")
 
 
 def pytest_addoption(parser):
@@ -27,6 +30,7 @@ def chosen_devices(config):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "network: may use the network, which only these and the slow tests can reach")
     devices = chosen_devices(config)
     if not set(devices) <= set(DEVICES):
         raise pytest.UsageError(f"--devices takes some of {','.join(DEVICES)}")
@@ -39,6 +43,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", chosen_devices(metafunc.config), indirect=True)
 
 
+def pytest_itemcollected(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if "sim" in item.fixturenames or params.get("device") == "simulated":
+        item.add_marker("simulator")
+    if item.path.name in FILES_WITH_NETWORK:
+        item.add_marker("network")
+
+
 def pytest_runtest_setup(item):
     for marker, device in (("gpu", "cuda"), ("simulator", "simulated")):
         if item.get_closest_marker(marker) and device not in chosen_devices(item.config):
@@ -49,6 +61,17 @@ def pytest_runtest_setup(item):
 def nothing_left_pending():
     yield
     safeops.check()
+
+
+@pytest.fixture(autouse=True)
+def _only_what_is_marked(request):
+    markers = {marker.name for marker in request.node.iter_markers()}
+    with contextlib.ExitStack() as stack:
+        if not markers & {"network", "slow"}:
+            stack.enter_context(no_network())
+        if not markers & {"simulator", "slow"}:
+            stack.enter_context(no_simulator())
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,16 +1,14 @@
 """Each CUDA fast path against plain loops or stock on the CPU. The simulator also proves which path ran."""
 
 import contextlib
-import runpy
-import types
 
 import pytest
 import torch
 
 import safeops
-from benchmarks.workloads import WORKLOADS
+from tests.gpu_check.sweep import read_thresholds
 from tests.simulator.device import simulator
-from tests.support import INF, NAN, ROOT, assert_equal, fault_of, fields, misaligned, padded, stock
+from tests.support import INF, NAN, assert_equal, fault_of, fields, misaligned, padded, stock
 
 ROWS = 4500  # enough for the search for a hot row
 
@@ -284,16 +282,7 @@ def test_all_bad_indices_take_a_few_atomics_for_each_block(op, sim):
     assert profile.atomics < 8 * sum(profile.blocks)
 
 
-GPU_CHECK = types.SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "gpu-check")))
-THRESHOLDS = GPU_CHECK.read_thresholds()
-
-
-def test_the_sweep_covers_every_threshold():
-    assert list(GPU_CHECK.SWEEPS) == list(THRESHOLDS)
-    for name, (values, pattern) in GPU_CHECK.SWEEPS.items():
-        default, lowest, highest = THRESHOLDS[name]
-        assert all(lowest <= value <= highest and value != default for value in values)
-        assert GPU_CHECK.matching([{"op": w.op, "case": w.name} for w in WORKLOADS.values()], pattern), name
+THRESHOLDS = read_thresholds()
 
 
 @pytest.mark.parametrize("end", [1, 2], ids=["lowest", "highest"])
