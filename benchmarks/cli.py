@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from benchmarks import limits, machine, speed, steps, tables, targets
+from benchmarks import limits, machine, speed, steps, tables, targets, tiny
 from benchmarks.contenders import CONTENDERS
 from benchmarks.plan import Plan, Task, UnavailableError, WrongResultError
 from benchmarks.timing import Row
+from benchmarks.tiny_calls import TINY_CALLS
 from benchmarks.workers import Workers, use_device
 from benchmarks.workloads import WORKLOADS
 
@@ -28,7 +29,7 @@ SECTIONS = {
     "scaling": ("scaling", limits.scaling, "ten times the usual size"),
     "faults": ("faults", limits.bad_indices, "every index bad, beside the clean time"),
     "memory": ("memory", limits.memory, "peak memory beside stock's"),
-    "tiny": ("tiny", speed.tiny_calls, "tiny calls in each mode"),
+    "tiny": ("tiny", tiny.tiny_calls, "host time of every op on tiny inputs, in each mode and under the guard"),
     "steps": ("steps", steps.small_models, "training steps of a GPT, a GCN and a DLRM, in float32"),
     "distilgpt2": ("distilgpt2", steps.distilgpt2, "a step under guard, watch and detect_anomaly; needs transformers"),
 }
@@ -83,7 +84,7 @@ def _run(tasks: list[tuple[str, Task]], report: Row, workers: Workers, json_path
                 speeds = "".join(f", {row['phase']} {targets.speedup(row):.2f}x" for row in rows if "speedup" in row)
                 progress.write(label + speeds, sys.stderr)
             _conclude(report, json_path)  # after each, in case time runs out
-            if section in ("small-pages", "memory") and section not in dict(tasks[number + 1 :]):
+            if section in ("small-pages", "memory", "tiny") and section not in dict(tasks[number + 1 :]):
                 workers.close()
 
 
@@ -123,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
         "python -m benchmarks", description=__doc__, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     filters = parser.add_argument_group("filters; each may be repeated, and by default everything runs")
-    ops = sorted({workload.op for workload in WORKLOADS.values()})
+    ops = sorted({workload.op for workload in (*WORKLOADS.values(), *TINY_CALLS.values())})
     filters.add_argument("-s", "--section", action="append", choices=SECTIONS, metavar="NAME", help="see below")
     filters.add_argument("-c", "--contender", action="append", choices=CONTENDERS, metavar="NAME", help="see below")
     filters.add_argument("--op", action="append", choices=ops, metavar="OP", help="an op, with its in-place form")

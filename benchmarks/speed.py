@@ -1,4 +1,4 @@
-"""The ops' speed beside their rivals': as they come, without huge pages, into reused memory, and in tiny calls."""
+"""The ops' speed beside their rivals': as they come, without huge pages, and into reused memory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 import safeops
 from benchmarks.case import Case, selected
@@ -38,12 +37,6 @@ def reused_output(plan: Plan, workers: Workers) -> Iterator[Task]:
             name = f"{rows}x{width}, 8192 uniform ids, out="
             if plan.wants("index_select", name):
                 yield Task(f"{name}, {dtype}", partial(_time_reused_output, name, rows, width, dtype, plan))
-
-
-def tiny_calls(plan: Plan, workers: Workers) -> Iterator[Task]:
-    for op in ("embedding", "gather", "index_add"):
-        if plan.wants(op, "tiny"):
-            yield Task(op, partial(_time_tiny_calls, op, plan))
 
 
 def with_speedup(row: Row) -> Row:
@@ -88,26 +81,3 @@ def _time_reused_output(name: str, rows: int, width: int, dtype: str, plan: Plan
         raise WrongResultError("safeops differs from stock")
     labels = {"op": "index_select", "case": name, "dtype": dtype, "phase": "forward"}
     return [with_speedup(labels | compare(calls, plan.device, plan.rounds(Rounds(21, 21))))]
-
-
-def _time_tiny_calls(op: str, plan: Plan) -> list[Row]:
-    """64 ids x 16 floats, which is all overhead, under the default `finite`."""
-    make, rows = Maker(getattr(torch, plan.dtypes[0]), plan.device), []
-    index = torch.randperm(100, device=plan.device)[:64]
-    for has_grad in (False, True):
-        table = make.normal(100, 16).requires_grad_(has_grad)
-        stock, arguments = {
-            "embedding": (F.embedding, (index, table)),
-            "gather": (torch.gather, (table, 0, index[:, None].expand(-1, 16))),
-            "index_add": (torch.index_add, (table, 0, index, make.normal(64, 16))),
-        }[op]
-        for mode in ("raise", "defer", "warn"):
-            ours = Timed(partial(getattr(safeops, op), *arguments), partial(safeops.options, on_fault=mode))
-            with ours.scope():
-                if not torch.equal(ours.call(), stock(*arguments)):
-                    raise WrongResultError("safeops differs from stock")
-            calls = {"stock": Timed(partial(stock, *arguments)), "safeops": ours}
-            row = compare(calls, plan.device, plan.rounds(Rounds(51, 51)))
-            cost = row["seconds"]["safeops"] / row["seconds"]["stock"]
-            rows.append({"op": op, "mode": mode, "grad": has_grad, "cost": cost} | row)
-    return rows

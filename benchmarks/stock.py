@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def _scatter_sum(src: Tensor, index: Tensor, dim: int, dim_size: int) -> Tensor:
+    return src.new_zeros(dim_size, src.shape[1]).scatter_add_(dim, index[:, None].expand_as(src), src)
+
+
+def _scatter(src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str) -> Tensor:
+    empty = src.new_full((dim_size, src.shape[1]), 1 if reduce == "mul" else 0)
+    name = "prod" if reduce == "mul" else f"a{reduce}"
+    return empty.scatter_reduce_(dim, index[:, None].expand_as(src), src, name, include_self=reduce == "mul")
 
 
 def _scatter_mean(src: Tensor, index: Tensor, dim: int, dim_size: int) -> Tensor:
@@ -31,5 +42,13 @@ STOCK = SimpleNamespace(
     **{f"{name}_": getattr(Tensor, f"{name}_") for name in _WRITERS},
     check_finite=lambda t: t if t.isfinite().all() else None,
     check_range=lambda t, low, high: t if low <= t.min() and t.max() < high else None,
-    torch_scatter=SimpleNamespace(scatter_mean=_scatter_mean, scatter_softmax=_scatter_softmax),
+    nn=torch.nn,
+    torch_scatter=SimpleNamespace(
+        scatter=_scatter,
+        scatter_sum=_scatter_sum,
+        scatter_add=_scatter_sum,
+        scatter_mul=partial(_scatter, reduce="mul"),
+        scatter_mean=_scatter_mean,
+        scatter_softmax=_scatter_softmax,
+    ),
 )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.limits import GROWTH
 from benchmarks.targets import geometric_means, speedup
 from benchmarks.timing import Row, device_seconds
+from benchmarks.tiny import DEPTH, GUARD_MODES, OWN_MODES
 
 _GROUP_TITLES = {"core": "Workloads from models", "family": "The other ops", "in-place": "In-place ops"}
 _LABELS = ("Op", "Case", "Dtype", "Phase")
@@ -117,11 +119,31 @@ def _memory(rows: list[Row]) -> str:
 
 
 def _tiny(rows: list[Row]) -> str:
-    def cells(row: Row) -> list[str]:
-        times = [_time(row, "stock", ""), _time(row, "safeops", ""), f"{row['cost']:.2f}x"]
-        return [f"`{row['op']}`", f'`"{row["mode"]}"`', "yes" if row["grad"] else "no", *times]
+    modes = [mode for mode in (*OWN_MODES, *GUARD_MODES) if any(row["mode"] == mode for row in rows)]
+    calls: dict[tuple[str, ...], dict[str, Row]] = {}
+    for row in rows:
+        calls.setdefault((f"`{row['op']}`", row["case"], "yes" if row["grad"] else "no"), {})[row["mode"]] = row
 
-    return _table(["Op", "Mode", "Gradients", "Stock", "Ours", "Our time over stock's"], map(cells, rows))
+    def cells(labels: tuple[str, ...], by_mode: dict[str, Row]) -> list[str]:
+        stock = next(iter(by_mode.values()))["least_seconds"]["stock"]
+        costs = [f"{by_mode[mode]['cost']:.2f}x" if mode in by_mode else "" for mode in modes]
+        return [*labels, f"{stock * 1e6:.3g} µs", *costs]
+
+    def overall(mode: str) -> list[str]:
+        own = [row for row in rows if row["mode"] == mode]
+        groups = [[row["cost"] for row in own if row["grad"] in grads] for grads in ([False, True], [False], [True])]
+        worst = max(own, key=lambda row: row["cost"])
+        name = f"`{worst['op']}` {worst['case']}".strip() + (", with backward" if worst["grad"] else "")
+        means = [f"{statistics.geometric_mean(costs):.2f}x" if costs else "" for costs in groups]
+        return [mode, *means, f"{worst['cost']:.2f}x", name]
+
+    return "\n\n".join(
+        [
+            f"Host time over stock's, {DEPTH} frames deep, so lower is better. Each time is the least of its samples.",
+            _table(["Op", "Case", "Backward", "Stock", *modes], (cells(*call) for call in calls.items())),
+            _table(["Mode", "Geometric mean", "Forward", "With backward", "Worst", "Worst call"], map(overall, modes)),
+        ]
+    )
 
 
 def _steps(rows: list[Row]) -> str:
@@ -139,5 +161,6 @@ def _targets(rows: list[Row]) -> str:
         return [row["target"], goal, f"{row['measured']:.3f}x", "met" if row["met"] else "**missed**", cases]
 
     header = ["Target", "Goal", "Measured", "Verdict", "Cases that reach the goal"]
-    note = "A figure over several cases is their geometric mean, unless it says worst. In-place ops do not count."
+    note = "A figure over several cases is their geometric mean, unless it says worst. "
+    note += "In-place ops count in tiny calls only."
     return f"{note}\n\n{_table(header, map(cells, rows))}"

@@ -10,6 +10,8 @@ from benchmarks.timing import Row, device_seconds
 
 # Linear, with room for a working set that no longer fits the cache.
 _MOST_GROWTH = 1.5 * GROWTH
+# A tiny call's host time over stock's: the most for the geometric mean, and for the worst op.
+_TINY_COSTS = {"raise": (1.0, 1.5), "defer": (1.2, 1.8)}
 
 
 def speedup(row: Row) -> float:
@@ -61,6 +63,11 @@ def _verdicts(report: Row) -> Iterator[Row | None]:
             yield mean(f"{name}, {phase}", speeds(tag, where=lambda row, phase=phase: row["phase"] == phase), 1.2, 2)
     yield mean("Wide rows into reused memory, over a copy", [*map(_share_of_copy, report["reused"])], 0.8, 0.85)
 
+    for name, tag in [("nll_loss", "nll_loss"), ("The log-probability gather", "log-probabilities")]:
+        # By wall time on a GPU too: their kernels move so little that the host's share decides.
+        yield _verdict(f"{name}, worst", [row["speedup"] for row in rows if tag in row["tags"]], 0.95, min)
+    yield from _tiny_verdicts(report["tiny"])
+
     yield _verdict('Whole step in "defer", worst', [row["speedups"]["defer"] for row in report["steps"]], 1, min)
     for variant, most in [("guard", 1.02), ("watch", 1.1)]:
         costs = [1 / row["speedups"][variant] for row in report["distilgpt2"]]
@@ -70,6 +77,15 @@ def _verdicts(report: Row) -> Iterator[Row | None]:
     yield _verdict("Time with every index bad, worst", [row["cost"] for row in report["faults"]], 2, max, at_most=True)
     shares = [row["peak_bytes"]["safeops"] / row["allowed_bytes"] for row in report["memory"]]
     yield _verdict("Peak memory over its allowance, worst", shares, 1, max, at_most=True)
+
+
+def _tiny_verdicts(rows: list[Row]) -> Iterator[Row | None]:
+    for subject, prefix in [("tiny calls", ""), ("guarded tiny calls", "guard ")]:
+        for mode, (mean, worst) in _TINY_COSTS.items():
+            name = f'Time of {subject} in "{mode}"'
+            costs = [row["cost"] for row in rows if row["mode"] == prefix + mode]
+            yield _verdict(name, costs, mean, statistics.geometric_mean, at_most=True)
+            yield _verdict(f"{name}, worst", costs, worst, max, at_most=True)
 
 
 def _share_of_copy(row: Row) -> float:

@@ -120,7 +120,7 @@ def _permutation(op: str, make: Maker) -> Inputs:
 
 def _gathers() -> Iterator[Workload]:
     pick = partial(_log_probabilities, lambda m, x, i: m.gather(x, 1, i[:, None]))
-    yield Workload("gather", "log-probabilities, 1 of each row of 512x32000", pick)
+    yield Workload("gather", "log-probabilities, 1 of each row of 512x32000", pick, _tags("log-probabilities"))
     yield Workload("gather", "49 of 196 patches, 64x768, expanded", _patches, _tags("expanded", sample=True))
     yield Workload("gather", "2048x2048 permutation", partial(_permutation, "gather"), _tags(sample=True))
     yield Workload("scatter", "2048x2048 permutation", partial(_permutation, "scatter"))
@@ -230,7 +230,8 @@ def _family() -> Iterator[Workload]:
         yield Workload(op, "half the rows of 50000x256", partial(_half_the_rows, op))
     pick = partial(_log_probabilities, lambda m, x, i: m.take_along_dim(x, i[:, None], 1))
     yield Workload("take_along_dim", "1 of each row of 512x32000", pick)
-    yield Workload("nll_loss", "512x32000", partial(_log_probabilities, lambda m, x, i: m.nll_loss(x, i)))
+    pick = partial(_log_probabilities, lambda m, x, i: m.nll_loss(x, i))
+    yield Workload("nll_loss", "512x32000", pick, _tags("nll_loss"))
     loss = partial(_log_probabilities, lambda m, x, i: m.cross_entropy(x, i))
     yield Workload("cross_entropy", "512x32000", lambda make: replace(loss(make), elements_read=None))
     yield Workload("one_hot", "4x224x224 labels, 21 classes", _one_hot, _tags("integers"))

@@ -1,5 +1,6 @@
 """The benchmarks run, verify what they time, and judge it rightly. No test here asserts a time."""
 
+import inspect
 import json
 import sys
 from types import SimpleNamespace
@@ -8,14 +9,14 @@ import pytest
 import torch
 
 import safeops
-from benchmarks import cli, limits, speed, tables, targets, timing
+from benchmarks import cli, limits, speed, tables, targets, timing, tiny
 from benchmarks.case import Case
 from benchmarks.inputs import edge_targets, ids
-from benchmarks.plan import Plan
+from benchmarks.plan import Plan, WrongResultError
 from benchmarks.stock import STOCK
 from benchmarks.verification import Reference
 from benchmarks.workloads import WORKLOADS
-from tests.support import ROOT, STOCK_NAMES, run_python, stock
+from tests.support import ROOT, STOCK_NAMES, on_another_thread, run_python, stock
 
 SUM = "scatter_add sum, 200k edges x 64, unsorted"
 CPU = torch.device("cpu")
@@ -64,6 +65,75 @@ def test_whole_steps(run):
     }
 
 
+def test_every_op_has_a_tiny_call(run, tmp_path):
+    report = run("-s", "tiny", "--dtype=bfloat16", "--markdown", tmp_path / "a.md")
+
+    def timed(mode, phase):
+        return {row["op"] for row in report["tiny"] if (row["mode"], row["phase"]) == (mode, phase)}
+
+    ops = {name for name in safeops.__all__ if "finite" in getattr(getattr(safeops, name), "__annotations__", ())}
+    ops = ops - {"convert"} | {*STOCK_NAMES, "check_finite", "check_range"}
+    modules, no_gradient = {"nn.Embedding", "nn.EmbeddingBag"}, {"one_hot", "check_finite", "check_range"}
+    for mode in ("raise", "defer", "warn"):
+        assert timed(mode, "forward") == timed(mode, "backward") | no_gradient == {*ops, *modules, "torch_scatter"}
+    for mode in ("guard raise", "guard defer", "guard idle"):
+        assert timed(mode, "backward") | no_gradient >= {*STOCK_NAMES, *modules, "index", "take", "put"}
+    assert len(report["targets"]) == 8
+    assert "| Geometric mean | Forward | With backward | Worst" in (tmp_path / "a.md").read_text(encoding="utf-8")
+
+
+class InThisProcess:
+    """Stands in for the workers, and notes which process each mode was sent to."""
+
+    def __init__(self):
+        self.modes = {}
+
+    def call(self, worker, function, mode, *arguments, **environment):
+        self.modes.setdefault(worker, set()).add(mode)
+        return 1.0 if function is tiny._sample else function(mode, *arguments)
+
+
+def time_tiny_call(op, workers):
+    (task,) = tiny.tiny_calls(Plan(patterns=(f"^{op} tiny",), quick=True), workers)
+    return task.run()
+
+
+def test_stock_and_the_guard_each_have_a_process():
+    workers = InThisProcess()
+    time_tiny_call("index_select", workers)
+    assert list(workers.modes.values()) == [{"stock"}, set(tiny.OWN_MODES), set(tiny.GUARD_MODES)]
+    with pytest.raises(WrongResultError, match="has imported safeops"):
+        tiny._sample("stock", CPU)
+
+
+@pytest.mark.parametrize(
+    ("op", "wrong", "phase"),
+    [
+        ("index_select", lambda *arguments: torch.index_select(*arguments) * 1.001, "forward"),
+        ("index_select", lambda *arguments: torch.index_select(*arguments) * torch.nan, "forward"),
+        ("index_select", lambda *arguments: torch.index_select(*arguments).double(), "forward"),
+        ("index_select", lambda x, *rest: torch.index_select(2 * x - x.detach(), *rest), "backward"),
+        ("index_fill_", lambda destination, *_: destination, "forward"),
+    ],
+    ids=["slightly off", "nan", "dtype", "gradient", "no write"],
+)
+def test_a_wrong_tiny_call_is_not_timed(op, wrong, phase, monkeypatch):
+    monkeypatch.setattr(safeops, op, wrong)
+    with pytest.raises(WrongResultError, match=f"differs from stock in {phase}"):
+        time_tiny_call(op, InThisProcess())
+
+
+def test_tiny_calls_are_made_25_frames_deep():
+    depths = []
+    timed = timing.Timed(lambda: depths.append(len(inspect.stack(0)) - 1))
+    on_another_thread(lambda: tiny._quickest_burst(timed, 2, CPU))  # whose stack starts shallow, as a worker's does
+    assert set(depths) == {25}
+
+
+def test_a_tiny_calls_cost_ignores_disturbed_samples():
+    assert tiny.cost([2, 9, 9], [50, 3, 50])["cost"] == 1.5
+
+
 @pytest.mark.slow
 def test_distilgpt2_and_compile(run):
     report = run("-s", "distilgpt2", "-s", "ops", "-c", "compile", "--dtype=float32", "-k", f"^{SUM}$|distilgpt2")
@@ -77,7 +147,7 @@ def test_the_script_for_ops_alone(tmp_path):
     assert result.returncode == 0, result.stderr
     report = json.loads((tmp_path / "a.json").read_text())
     assert {(row["op"], *row["seconds"]) for row in report["cases"]} == {("embedding", "stock", "safeops")}
-    assert [row["mode"] for row in report["tiny"]] == ["raise", "defer", "warn"] * 2
+    assert [row["mode"] for row in report["tiny"]] == [*tiny.OWN_MODES, *tiny.GUARD_MODES] * 2
     assert (list(report["geometric_means"]), report["steps"]) == (["core"], [])
 
 
@@ -167,6 +237,28 @@ def test_verdicts():
         ("Graph max", 4, False),
         ("Time with every index bad, worst", 2.5, False),
     ]
+
+
+def test_verdicts_on_host_time():
+    costs = {"raise": [0.5, 1.62], "defer": [1, 1.69], "guard defer": [1.1], "guard idle": [9], "warn": [9]}
+    report = cli._empty_report(Plan()) | {
+        "cases": [row(0.9, "nll_loss") | {"kernel_speedup": 2}, row(3, "nll_loss"), row(0.95, "log-probabilities")],
+        "tiny": [{"mode": mode, "cost": cost} for mode, each in costs.items() for cost in each],
+    }
+    assert [
+        (verdict["target"], verdict.get("at_most"), round(verdict["measured"], 2), verdict["met"])
+        for verdict in targets.judge(report)[4:]
+    ] == [
+        ("nll_loss, worst", None, 0.9, False),
+        ("The log-probability gather, worst", None, 0.95, True),
+        ('Time of tiny calls in "raise"', 1, 0.9, True),
+        ('Time of tiny calls in "raise", worst', 1.5, 1.62, False),
+        ('Time of tiny calls in "defer"', 1.2, 1.3, False),
+        ('Time of tiny calls in "defer", worst', 1.8, 1.69, True),
+        ('Time of guarded tiny calls in "defer"', 1.2, 1.1, True),
+        ('Time of guarded tiny calls in "defer", worst', 1.8, 1.1, True),
+    ]
+    assert {tag for workload in WORKLOADS.values() for tag in workload.tags} >= {"nll_loss", "log-probabilities"}
 
 
 def test_a_gpu_reports_kernel_time_apart(monkeypatch):
