@@ -9,21 +9,28 @@ SEED ?= 0
 CUDA ?= 12.6 12.8 13.0 cpu
 
 # Two architectures keep development builds short. Wheels take the full list.
-build test test-all test-wheel compat soak: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
+build demo test test-all test-wheel compat soak: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
 
 # The tests need a CUDA toolkit, though no GPU. Where there is none, they get NVIDIA's from PyPI.
 ifeq ($(CUDA_HOME)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),)
 TOOLKIT := .venv/toolkit/nvidia/cu13
-test test-all simulator test-wheel soak mutants: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
+test test-all simulator test-wheel compat soak mutants: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
 endif
 
-.PHONY: build demo simulator sanitized test test-all soak mutants test-wheel compat wheels benchmark lint format clean
+.PHONY: build demo cpu-kernels simulator sanitized test test-all soak mutants test-wheel compat wheels benchmark lint format clean
 
 build: .venv/.installed
 	$(BIN)/python setup.py -q build_ext --inplace
 
-demo: build
-	$(BIN)/python -m safeops demo
+# It installs only what it needs, and the kernels compile while torch arrives. With no GPU, SAFEOPS_CUDA=1 asks for CUDA.
+demo: export SAFEOPS_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo 0)
+demo:
+	@$(MAKE) --no-print-directory --silent --jobs 2 .venv/.demo $(if $(wildcard .venv/.demo),,cpu-kernels)
+	@$(BIN)/python setup.py -q build_ext --inplace
+	@$(BIN)/python -m safeops demo
+
+cpu-kernels: .venv/.created
+	$(BIN)/python -m build_support.kernels
 
 simulator: .venv/.installed $(TOOLKIT)
 	$(MAKE) build
@@ -52,13 +59,14 @@ soak: simulator sanitized
 mutants: .venv/.installed $(TOOLKIT)
 	$(BIN)/python -m tests.mutants
 
-# One wheel, with the toolkit and the objects of `make test`.
+# One wheel, with the torch, the toolkit and the objects of `make test`.
 test-wheel: .venv/.installed $(TOOLKIT)
-	$(BIN)/python scripts/build_wheels.py --output build/wheels --cuda \
+	$(BIN)/python scripts/build_wheels.py --output build/wheels --torch installed --cuda \
 		"$$($(BIN)/python -c 'from build_support.toolkit import find_toolkit; print(find_toolkit().release)')"
 
-compat: .venv/.installed
-	$(BIN)/python scripts/compat.py -- -n auto --maxprocesses 8
+# TORCH="2.11 2.14" takes only those, and WHEEL=path builds none.
+compat: .venv/.installed $(TOOLKIT)
+	$(BIN)/python scripts/compat.py $(if $(TORCH),--torch $(TORCH)) $(if $(WHEEL),--wheel $(WHEEL)) -- -n auto --maxprocesses 8
 
 wheels: .venv/.installed
 	$(BIN)/python scripts/build_wheels.py --cuda $(CUDA)
@@ -78,14 +86,24 @@ format: .venv/.installed
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build safeops/*.so
+	rm -rf build safeops/_lib safeops/*.so
 
 # The .pth file puts this checkout on the path, as an editable install would.
-.venv/.installed: requirements-dev.txt requirements-test.txt
+.venv/.created:
+	@echo "safeops: making .venv"
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q ninja
 	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/safeops.pth"
 	touch $@
+
+.venv/.demo: requirements-demo.txt | .venv/.created
+	@echo "safeops: installing torch into .venv"
+	$(BIN)/pip install -q --no-compile -r requirements-demo.txt
+	touch $@
+
+.venv/.installed: requirements-dev.txt requirements-test.txt requirements-demo.txt | .venv/.created
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch .venv/.demo $@
 
 .venv/toolkit/nvidia/cu13: | .venv/.installed
 	$(BIN)/pip install -q --target .venv/toolkit 'cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.3'
@@ -93,5 +111,5 @@ clean:
 # A CUDA build of torch, which imports without a GPU.
 .venv-cuda/.installed:
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install -q torch==2.14.1 numpy
+	.venv-cuda/bin/pip install -q torch==2.14.1 numpy ninja
 	touch $@

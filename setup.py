@@ -28,10 +28,10 @@ else:
             "SAFEOPS_CUDA=0 builds for the CPU alone."
         )
 
-    from build_support.extension import Build, extension
+    from build_support.extension import Build, Native
 
     setup(
         version=version(variant(toolkit)),
-        ext_modules=[extension(toolkit, architectures)],
+        ext_modules=[Native(toolkit, architectures)],
         cmdclass={"build_ext": Build},
     )

@@ -1,7 +1,7 @@
 """setuptools' build backend, but with the torch that is already installed.
 
 pip builds in an isolated environment, where a build requirement on torch would download gigabytes
-again. The stable ABI makes any torch from 2.11 on as good as another to build against.
+again, and the binding would be for that torch instead of the user's.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def _path_outside_isolation() -> list[str]:
     return json.loads(subprocess.check_output(command, env=environment, text=True).splitlines()[-1])
 
 
-# At the end of the path, so that the isolated setuptools and pybind11 still come first.
+# At the end of the path, so that the isolated setuptools still comes first.
 if importlib.util.find_spec("torch") is None:
     sys.path += [folder for folder in _path_outside_isolation() if folder not in sys.path]
 

@@ -1,66 +1,70 @@
-"""The one shared object: bindings through torch.utils.cpp_extension, linked with the kernels.
+"""setuptools' `build_ext` for the kernels and the binding.
 
-CUDAExtension is not used because it ignores the toolkit beside a CPU-only torch, and refuses a
-toolkit whose version is not torch's. With the stable ABI and a static runtime, neither matters.
+torch.utils.cpp_extension says where torch is and whether the compiler suits it, but ninja runs our own plan.
+BuildExtension would compile one extension after another, for one torch, and CUDAExtension ignores the toolkit beside
+a CPU-only torch and refuses one whose version is not torch's. With a static runtime, neither matters.
 """
 
 from __future__ import annotations
 
 import os
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
-import pybind11
 from setuptools import Extension
-from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
+from setuptools.command.build_ext import build_ext
+from torch.utils.cpp_extension import get_compiler_abi_compatibility_and_version
 
-from build_support.kernels import CSRC, ROOT, THREAD_POOL, WARNINGS, cpu_objects, cuda_objects, sources, warning_flags
+from build_support import package
+from build_support.kernels import ROOT, host_compiler
 from build_support.toolkit import Toolkit
-
-__all__ = ["CSRC", "WARNINGS", "Build", "binding_flags", "extension", "sources"]
-
-
-def binding_flags(library: str, cuda_version: str, architectures: list[str]) -> list[str]:
-    """What csrc/ needs of the host compiler, wherever it is built."""
-    return [
-        "-std=c++17",
-        "-fvisibility=hidden",
-        f"-I{CSRC}",
-        *(f"-isystem{folder}" for folder in [pybind11.get_include(), *include_paths()]),
-        "-DTORCH_TARGET_VERSION=0x020b000000000000",  # the stable ABI of torch 2.11
-        f"-DSAFEOPS_LIBRARY={library}",
-        f'-DSAFEOPS_CUDA_VERSION="{cuda_version}"',
-        f'-DSAFEOPS_CUDA_ARCHITECTURES="{" ".join(architectures)}"',
-    ]
+from build_support.torches import chosen_torches
 
 
-def extension(toolkit: Toolkit | None, architectures: list[str]) -> Extension:
-    device = "bindings/device.cpp" if toolkit else "bindings/no_cuda.cpp"
-    paths = [*sources("bindings/module.cpp", "bindings/ops.cpp", device), THREAD_POOL]
-    module: Extension = CppExtension("safeops._C", [str(path.relative_to(ROOT)) for path in paths])
-    module.libraries = ["torch_cpu"]  # every stable symbol is there
-    module.include_dirs = []  # they come back as system headers, whose warnings are not ours
-    flags = binding_flags("safeops", toolkit.release if toolkit else "", architectures)
-    module.extra_compile_args = [*flags, "-O3", "-g0", *warning_flags()]
-    if toolkit:
-        module.libraries += ["dl", "rt", "pthread"]
-        module.extra_link_args = ["-Wl,--exclude-libs,ALL"]  # our runtime must not stand in for torch's
-    module.toolkit, module.architectures = toolkit, architectures
-    return module
+class Native(Extension):
+    """Everything that is compiled."""
+
+    def __init__(self, toolkit: Toolkit | None, architectures: list[str]) -> None:
+        super().__init__("safeops._C", sources=[])
+        self.toolkit, self.architectures = toolkit, architectures
 
 
-class Build(BuildExtension):
-    def build_extensions(self) -> None:
-        (module,) = self.extensions
-        if toolkit := module.toolkit:
-            _announce(f"building for the CPU and for CUDA {toolkit.release} ({' '.join(module.architectures)})")
-            objects = [*cpu_objects(), *cuda_objects(toolkit, module.architectures), toolkit.runtime]
+class Build(build_ext):
+    def run(self) -> None:
+        (native,) = self.extensions
+        compiler = host_compiler()[-1]
+        if not shutil.which(compiler):
+            sys.exit(f"safeops: there is no C++ compiler: {compiler!r} was not found. Install g++, or name one in CXX.")
+        get_compiler_abi_compatibility_and_version(compiler)  # it warns
+        if toolkit := native.toolkit:
+            _announce(f"building for the CPU and for CUDA {toolkit.release} ({' '.join(native.architectures)})")
         else:
             reason = "SAFEOPS_CUDA=0" if os.environ.get("SAFEOPS_CUDA") == "0" else "no CUDA toolkit was found"
             _announce(f"building for the CPU only ({reason}); CUDA tensors will be refused")
-            objects = cpu_objects()
-        module.extra_objects = [str(path) for path in objects]
-        self.force = True  # setuptools does not see that an object has changed
-        super().build_extensions()
+        if not self.inplace:
+            shutil.rmtree(self._folder(), ignore_errors=True)  # a wheel takes no binding of an earlier build
+        try:
+            package.build(self._folder(), chosen_torches(), toolkit, native.architectures)
+        except subprocess.CalledProcessError:
+            sys.exit("safeops: the build failed; the compiler's errors are above")
+
+    def get_outputs(self) -> list[str]:
+        return list(self._files())
+
+    def get_output_mapping(self) -> dict[str, str]:
+        """For a strict editable install, which links to each file."""
+        return self._files() if self.inplace else {}
+
+    def _folder(self) -> Path:
+        return Path(ROOT if self.inplace else self.build_lib, package.FOLDER)
+
+    def _files(self) -> dict[str, str]:
+        """From the place of each in a wheel to where it is."""
+        folder = self._folder()
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        return {str(Path(self.build_lib, package.FOLDER, path.relative_to(folder))): str(path) for path in paths}
 
 
 def _announce(message: str) -> None:

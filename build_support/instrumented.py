@@ -1,4 +1,4 @@
-"""A copy of the project whose CPU extension is built for testing: `python -m build_support.instrumented`.
+"""A copy of the project, built for the CPU and for testing: `python -m build_support.instrumented`.
 
 That command builds build/sanitized, with ASan and UBSan, and a file `environment` there to source before using it.
 """
@@ -7,20 +7,17 @@ from __future__ import annotations
 
 import shlex
 import subprocess
-import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torch.utils.cpp_extension import library_paths
-
-from build_support.extension import binding_flags
+from build_support import package
 from build_support.kernels import ROOT, host_compiler
-from build_support.ninja import Plan
+from build_support.torches import Torch
 
 SANITIZED = ROOT / "build" / "sanitized"
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _COPIED = ["pyproject.toml", "scripts/gpu-check", "csrc/**/*.*", "tests/**/*.*"]
-_COPIED += [f"{package}/**/*.py" for package in ("benchmarks", "build_support", "safeops")]
+_COPIED += [f"{name}/**/*.py" for name in ("benchmarks", "build_support", "safeops")]
 
 
 def copy_project(folder: Path, edit: Callable[[str, bytes], bytes] = lambda name, content: content) -> None:
@@ -40,23 +37,11 @@ def copy_project(folder: Path, edit: Callable[[str, bytes], bytes] = lambda name
 
 
 def build_for_cpu(folder: Path, flags: Sequence[str] = ()) -> None:
-    """Gives a copy its extension, quickly."""
-    csrc, plan = folder / "csrc", Plan(folder / "build" / "cpu")
-    common = [*host_compiler(), f"-I{csrc}", "-std=c++17", "-O1", "-g1", "-fPIC", "-fvisibility=hidden"]
-    with_torch = [*binding_flags("safeops", "", []), "-DTORCH_EXTENSION_NAME=_C"]
-    with_torch += [f"-isystem{sysconfig.get_path('include')}"]
+    """Gives a copy its kernels and its binding, quickly."""
+    common = ["-g1", "-fno-wrapv", *flags]
     # Inlined whole, the kernels take many minutes to instrument. Without it, both instruction sets share their code.
-    kernels = sorted([*csrc.glob("core/*.cpp"), *csrc.glob("cpu/*.cpp")])
-    commands = {path: [*common, *flags, "-Dflatten=unused"] for path in kernels}
-    commands |= {csrc / name: [*common, *flags, *with_torch] for name in ("bindings/ops.cpp", "cpu/platform.cpp")}
-    commands |= {csrc / name: [*common, "-O0", *with_torch] for name in ("bindings/module.cpp", "bindings/no_cuda.cpp")}
-    objects = [plan.compile(command, path, f"{path.parent.name}_{path.stem}.o") for path, command in commands.items()]
-    libraries = [*(f"-L{path}" for path in library_paths()), "-ltorch_cpu"]
-    library = plan.link([*host_compiler(), "-shared", *flags], objects, libraries, "_C.so")
-    plan.run()
-    link = folder / "safeops" / library.name
-    link.unlink(missing_ok=True)
-    link.symlink_to(library)
+    kernel_flags = ["-O1", "-UNDEBUG", "-Dflatten=unused", *common]
+    package.build(folder / package.FOLDER, [Torch.installed()], None, [], folder, kernel_flags, ["-O0", *common])
 
 
 def sanitizer_environment() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import shlex
 import shutil
@@ -14,39 +15,56 @@ from pathlib import Path
 class Plan:
     """The commands of one build folder.
 
-    With `commands_are_fixed`, only a changed source causes work. Otherwise another version of ninja, such
-    as that of pip's isolated build, discards the log of commands and compiles everything again.
+    With `commands_are_fixed`, an output's name stands for its command, and only a changed input causes work. Then
+    nothing rests on ninja's logs, which forget the outputs of other plans, and which another version of ninja, such
+    as that of pip's isolated build, discards.
     """
 
     def __init__(self, folder: Path, commands_are_fixed: bool = False) -> None:
         self.folder = folder.resolve()
+        fixed = "\n  generator = 1" if commands_are_fixed else ""
+        # Renamed into place, so that a killed command leaves nothing that looks finished.
+        finish = "-o $out.part && mv $out.part $out"
         self._lines = [
-            "rule compile\n  command = $run -MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc\n"
-            "  description = compile $in" + ("\n  generator = 1" if commands_are_fixed else ""),
-            "rule link\n  command = $run $in $libraries -o $out\n  description = link $out",
+            f"rule compile\n  command = $run -MD -MT $out -MF $out.d -c $in {finish}\n  depfile = $out.d{fixed}",
+            f"rule link\n  command = $run $in $libraries {finish}{fixed}",
         ]
 
-    def compile(self, command: Sequence[str | Path], source: Path, name: str) -> Path:
-        self._lines.append(f"build {_path(name)}: compile {_path(source.resolve())}\n  run = {_command(command)}")
+    def compile(self, command: Sequence[str | Path], source: Path, name: str, title: str = "") -> Path:
+        self._lines.append(
+            f"build {_path(name)}: compile {_path(source.resolve())}\n  run = {_command(command)}\n"
+            f"  description = compiling {_path(title or '/'.join(source.parts[-2:]))}"
+        )
         return self.folder / name
 
-    def link(self, command: Sequence[str], objects: Sequence[Path], libraries: Sequence[str], name: str) -> Path:
-        inputs = " ".join(_path(path.relative_to(self.folder)) for path in objects)
+    def link(
+        self,
+        command: Sequence[str],
+        objects: Sequence[Path],
+        libraries: Sequence[str],
+        name: str,
+        after: Sequence[Path] = (),
+    ) -> Path:
         self._lines.append(
-            f"build {_path(name)}: link {inputs}\n  run = {_command(command)}\n  libraries = {_command(libraries)}"
+            f"build {_path(name)}: link {self._paths(objects)} || {self._paths(after)}\n  run = {_command(command)}\n"
+            f"  libraries = {_command(libraries)}\n  description = linking {_path(Path(name).name)}"
         )
         return self.folder / name
 
     def run(self, *targets: str) -> None:
         """Builds these outputs, or else all."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "build.ninja").write_text("\n".join(self._lines) + "\n")
         ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
         if ninja is None:
             raise RuntimeError("building safeops needs ninja: pip install ninja")
         jobs = os.environ.get("MAX_JOBS", "")
-        options = ["-C", str(self.folder), *(["-j", jobs] if jobs.isdigit() else [])]
-        subprocess.run([ninja, *options, *targets], check=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (self.folder / "build.ninja").write_text("\n".join(self._lines) + "\n")
+            subprocess.run([ninja, *(["-j", jobs] if jobs.isdigit() else []), *targets], cwd=self.folder, check=True)
+
+    def _paths(self, outputs: Sequence[Path]) -> str:
+        return " ".join(_path(path.relative_to(self.folder)) for path in outputs)
 
 
 def _path(path: str | Path) -> str:

@@ -9,12 +9,19 @@ from build_support.kernels import ROOT
 
 OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.13"
 OLDEST_TORCH = "2.11"
+# Those on which a released wheel needs no compiler.
+TORCH_RELEASES = ["2.11.0", "2.12.0", "2.12.1", "2.13.0", "2.14.0", "2.14.1"]
 
 
 def numbers(release: str) -> tuple[int, ...]:
     """(2, 13, 0) for "2.13.0+cpu" and for "2.13.0a0"."""
     leading = re.match(r"\d+(\.\d+)*", release)
     return tuple(map(int, leading[0].split("."))) if leading else ()
+
+
+def torch_releases(name: str) -> list[str]:
+    """["2.12.0", "2.12.1"] for "2.12". Any other name stands for itself."""
+    return [release for release in TORCH_RELEASES if release.startswith(f"{name}.")] or [name]
 
 
 def is_supported(torch: str) -> bool:

@@ -13,6 +13,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="train two small models, feed them bad batches, and carry on")
     commands.add_parser("info", help="report the install, and test each device")
+    commands.add_parser("build", help="compile the binding for this torch now, if the first import would have to")
     run = commands.add_parser(
         "run",
         help="run a program with stock torch's indexing ops checked",
@@ -35,6 +36,8 @@ def main() -> None:
         importlib.import_module("safeops._demo").main()
     elif arguments.command == "info":
         sys.exit(importlib.import_module("safeops._info").main())
+    elif arguments.command == "build":  # importing the package has done it
+        print(importlib.import_module("safeops._info").describe_binding())
     else:
         if not (arguments.module or arguments.script):
             run_parser.error("name a script, or a module with -m")

@@ -16,14 +16,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from safeops._loading import PACKAGE, SEE_INFO
+from safeops import _loading
+from safeops._loading.diagnosis import PACKAGE, SEE_INFO
 
 _CPU_FEATURES = ("sse4_2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512_bf16", "asimd", "sve", "bf16")
 
 
 def is_the_command() -> bool:
-    """Whether this process was started as `python -m safeops info` or `safeops info`."""
-    if sys.argv[1:2] != ["info"]:
+    """Whether this process was started as `safeops info`, or as `safeops build`, whose failure gets the same report."""
+    if sys.argv[1:2] not in (["info"], ["build"]):
         return False
     if sys.argv[0] == "-m":  # as it is until the module's package has been imported
         return bool(re.fullmatch(r"(-\w*m)?safeops", sys.orig_argv[-len(sys.argv)]))
@@ -35,12 +36,15 @@ def main(failure: Exception | None = None) -> int:
     torch = sys.modules["torch"] if hasattr(sys.modules.get("torch"), "__version__") else None
     _show("safeops", f"{_version()} in {PACKAGE}")
     _show("extension", "DOES NOT LOAD" if failure else _build())
+    if failure is None:
+        _show("binding", describe_binding())
     _show("Python", f"{platform.python_version()} at {sys.executable}")
     _show("torch", _torch(torch) if torch else "does not import")
     _show("system", platform.platform())
     _show("CPU", _cpu())
     _show("driver", _driver())
     _show("toolkit", _toolkit())
+    _show("compiler", _compiler())
     if settings := [f"{name}={value}" for name, value in sorted(os.environ.items()) if _is_a_setting(name)]:
         _show("settings", " ".join(settings))
     print()
@@ -52,6 +56,11 @@ def main(failure: Exception | None = None) -> int:
     if failure:
         print(f"\n{type(failure).__name__}: {str(failure).removesuffix(SEE_INFO)}")
     return 0 if healthy else 1
+
+
+def describe_binding() -> str:
+    binding = _loading.binding()
+    return f"{binding.path}\n{binding.why}"
 
 
 def _show(label: str, text: str) -> None:
@@ -114,6 +123,11 @@ def _toolkit() -> str:
         if release := re.search(r"release ([\d.]+)", output):
             return f"CUDA {release[1]} at {nvcc} (needed only to build)"
     return "no nvcc found (needed only to build)"
+
+
+def _compiler() -> str:
+    found = shutil.which(os.environ.get("CXX", "c++")) or "none found"
+    return f"{found} (needed only for a torch that has no binding)"
 
 
 def _devices(torch: ModuleType) -> Iterator[tuple[str, str]]:

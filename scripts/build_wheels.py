@@ -4,11 +4,13 @@
     python scripts/build_wheels.py --cuda 12.6 12.8 13.0 cpu
 
 A toolkit that is not installed comes from PyPI (13.x), or from conda-forge through micromamba (12.x).
+Each release of torch is downloaded once, at several GB, since a wheel serves only those that it was tried on.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import shutil
 import sys
@@ -27,6 +29,7 @@ from build_support.release.tools import Tools
 from build_support.release.verify import verify
 from build_support.release.wheels import Target, build
 from build_support.toolkit import ToolkitError
+from build_support.versions import TORCH_RELEASES, torch_releases
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -34,7 +37,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--cuda", nargs="+", required=True, metavar="VERSION", help="toolkit versions such as 12.8, or cpu")
     add("--python", nargs="+", default=[sys.executable], help="versions such as 3.12, or paths (default: this one)")
-    add("--torch", metavar="VERSION", help="the torch to build and verify with (default: that Python's, or the newest)")
+    torches = f"releases, minor versions, or `installed`, that need no compiler (default: {' '.join(TORCH_RELEASES)})"
+    add("--torch", nargs="+", default=TORCH_RELEASES, metavar="VERSION", help=torches)
     add("--arch", nargs="+", help="such as 8.0 9.0+PTX (default: TORCH_CUDA_ARCH_LIST, or torch's list and PTX)")
     add("--jobs", "-j", type=int, help="parallel compilers (default: MAX_JOBS, or by the number of cores)")
     add("--output", "-o", type=Path, default=ROOT / "dist", metavar="FOLDER", help="for the wheels (default: dist/)")
@@ -62,10 +66,14 @@ def prepare(arguments: argparse.Namespace) -> tuple[list[Target], Tools]:
         variants.append((toolkit, toolkit.architectures(requested) if toolkit else []))
         if toolkit:
             say(f"CUDA {release}: {toolkit.nvcc}")
-    pythons = [get_python(name, arguments.torch, tools, cache) for name in dict.fromkeys(arguments.python)]
-    for python in pythons:
+    torches = dict.fromkeys(release for name in arguments.torch for release in torch_releases(name))
+    groups = [
+        [get_python(name, None if torch == "installed" else torch, tools, cache) for torch in torches]
+        for name in dict.fromkeys(arguments.python)
+    ]
+    for python in itertools.chain(*groups):
         say(f"Python {python.version} with torch {python.torch}: {python.executable}")
-    return [Target(python, *variant) for variant in variants for python in pythons], tools
+    return [Target(pythons, *variant) for variant in variants for pythons in groups], tools
 
 
 def release(target: Target, tools: Tools, arguments: argparse.Namespace) -> list[str]:

@@ -16,11 +16,12 @@ defaults:
 jobs:
   wheel:
     runs-on: ubuntu-latest
-    container: almalinux:8 # glibc 2.28, as old as torch's wheels allow
+    container:
+      image: almalinux:8 # glibc 2.28, as old as torch's wheels allow
+      volumes: ["/mnt:/scratch"] # the larger disk, for some 30 GB of torches
     strategy:
       fail-fast: false
-      matrix:
-        cuda: ["12.6", "12.8", "13.0", "cpu"]
+      matrix: # a Python's wheels share their torches and their bindings
         python: ["3.10", "3.11", "3.12", "3.13"]
     steps:
       # CUDA 12.6 takes no GCC later than 13.
@@ -32,13 +33,13 @@ jobs:
           create-args: python=${{ matrix.python }} pip
       - name: Build and verify
         env:
-          CUDA: ${{ matrix.cuda }}
+          PIP_NO_CACHE_DIR: "1"
         run: |
           source /opt/rh/gcc-toolset-13/enable
-          python scripts/build_wheels.py --cuda "$CUDA"
+          python scripts/build_wheels.py --cuda 12.6 12.8 13.0 cpu --cache /scratch/safeops
       - uses: actions/upload-artifact@v4
         with:
-          name: wheel-${{ matrix.cuda }}-${{ matrix.python }}
+          name: wheels-${{ matrix.python }}
           path: dist/*.whl
           if-no-files-found: error
 

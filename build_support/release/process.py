@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 _STARTED = time.monotonic()
-_NINJA_STEP = re.compile(r"\[\d+/\d+\] .*?([^/\s]+/[^/\s]+\.(?:cu|cpp))\b")
+_NINJA_STEP = re.compile(r"\[\d+/\d+\] compiling (.+)")
 _FIRST_ERROR = re.compile(r"FAILED: |error +libmamba")
 _LINES_OF_A_FAILURE = 40
 

@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from build_support.kernels import ROOT
 from build_support.release.cache import cached, from_conda_forge
 from build_support.release.process import ReleaseError, run
 from build_support.release.tools import Tools
+from build_support.torches import Torch
 from build_support.versions import OLDEST_PYTHON, OLDEST_TORCH, is_supported, numbers
 
 
@@ -30,6 +32,10 @@ class Python:
         output = run(f"asking {executable} for its version", executable, Path(__file__).with_name("torch_files.py"))
         version, torch, files = json.loads(output.splitlines()[-1])
         return cls(Path(executable).absolute(), version, torch, tuple(files))
+
+    def describe_torch(self) -> Torch:
+        output = run(f"asking about torch {self.torch}", self.executable, "-m", "build_support.torches", cwd=ROOT)
+        return Torch(*json.loads(output.splitlines()[-1]))
 
     def clean_environment(self, folder: Path) -> Path:
         """Returns the Python of a new environment that has torch, what torch needs, and nothing else."""

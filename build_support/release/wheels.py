@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import os
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from build_support import torches
 from build_support.kernels import ROOT
+from build_support.recipe import recipe
 from build_support.release.pythons import Python
 from build_support.release.tools import Tools
 from build_support.toolkit import Toolkit, variant
@@ -15,20 +17,20 @@ from build_support.versions import version
 
 @dataclass(frozen=True)
 class Target:
-    python: Python
+    pythons: list[Python]  # of one version, each with a torch that the wheel is to serve
     toolkit: Toolkit | None
     architectures: list[str]
 
     def __str__(self) -> str:
-        return f"{variant(self.toolkit)} for Python {self.python.version}"
+        return f"{variant(self.toolkit)} for Python {self.pythons[0].version}"
 
 
 def build(target: Target, tools: Tools, scratch: Path, jobs: int | None = None) -> Path:
-    # Only the kernels' objects stay in the checkout, so no file of an earlier build can get into this one.
+    # Only the objects stay in the checkout, so no file of an earlier build can get into this one.
     settings = scratch / "setup.cfg"
     settings.write_text(_settings(scratch, variant(target.toolkit)))
-    linker = f"{os.environ.get('CXX') or 'c++'} -shared"  # Python's own command can name this machine's folders
-    changes = {"DIST_EXTRA_CONFIG": str(settings), "LDSHARED": linker, "LDCXXSHARED": linker, "SAFEOPS_CUDA": "0"}
+    changes = {"DIST_EXTRA_CONFIG": str(settings), "SAFEOPS_CUDA": "0"}
+    changes[torches.VARIABLE] = json.dumps([python.describe_torch() for python in target.pythons])
     if jobs:
         changes["MAX_JOBS"] = str(jobs)
     if target.toolkit:
@@ -37,8 +39,9 @@ def build(target: Target, tools: Tools, scratch: Path, jobs: int | None = None) 
         changes["TORCH_CUDA_ARCH_LIST"] = ";".join(target.architectures)
     plain, tagged = scratch / "plain", scratch / "tagged"
     arguments = ["wheel", "--verbose", "--no-deps", "--wheel-dir", plain, ROOT]
-    tools.pip("the build", *arguments, on=target.python.executable, **changes)
-    tools.auditwheel("repair", "--exclude", "libtorch_cpu.so", "--wheel-dir", tagged, *plain.glob("*.whl"))
+    tools.pip("the build", *arguments, on=target.pythons[0].executable, **changes)
+    of_torch = [f"--exclude=lib{name}.so" for name in recipe.TORCH_LIBRARIES]
+    tools.auditwheel("repair", *of_torch, "--wheel-dir", tagged, *plain.glob("*.whl"))
     (wheel,) = tagged.glob("*.whl")
     return wheel
 

@@ -15,6 +15,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 import safeops
+from safeops._loading.installation import KERNELS
 from tests.mutants.sites import MOST_MUTANTS, Mutant
 from tests.simulator import MODULE
 
@@ -23,7 +24,7 @@ SECONDS_FOR_A_TEST = 120
 
 class Switches:
     def __init__(self):
-        libraries = [ctypes.CDLL(str(path)) for path in (safeops._C.__file__, MODULE)]
+        libraries = [ctypes.CDLL(str(path)) for path in (KERNELS, safeops._C.__file__, MODULE)]
         self._numbers = [ctypes.c_int(-1), *(ctypes.c_int.in_dll(library, "safeops_mutant") for library in libraries)]
         flags = ctypes.c_byte * MOST_MUTANTS
         self._differs = [flags(), *(flags.in_dll(library, "safeops_differs") for library in libraries)]

@@ -1,6 +1,5 @@
 """`safeops info`, and what each kind of broken installation says."""
 
-import importlib.machinery
 import shutil
 from pathlib import Path
 
@@ -9,21 +8,20 @@ import torch
 
 import safeops
 from safeops import _info, _loading
+from safeops._loading import diagnosis, installation
 from safeops._self_test import self_test
+from tests.packaging.stand_in import TORCH
 from tests.support import run_python, run_script
 
-EXTENSION = "_C" + importlib.machinery.EXTENSION_SUFFIXES[0]
-# Enough of a torch to be described, and quick to import.
-TORCH = """
-from types import SimpleNamespace
-__version__, version, cuda, get_num_threads = {!r}, SimpleNamespace(cuda=None), SimpleNamespace(device_count=int), int
-"""
+KERNELS, MANIFEST = "safeops/_lib/libsafeops.so", "safeops/_lib/manifest.json"
+FOR_PYTHON_39 = '{"source": "", "bindings": {"torch2.11/_C.cpython-39-x86_64-linux-gnu.so": {"": "2.11.0"}}}'
 BROKEN = {
     "never built": ({"setup.py": ""}, "build it first with `pip install -e .` or `make build`"),
     "no extension": ({}, "has no compiled extension in"),
-    "another Python": ({"safeops/_C.cpython-39-x86_64-linux-gnu.so": ""}, "was built for another Python"),
-    "damaged": ({f"safeops/{EXTENSION}": "junk"}, "file too short\nThe file may be damaged"),
-    "old torch": ({"torch.py": TORCH.format("2.9.1+cu128")}, "needs torch 2.11 or later, and this is 2.9.1+cu128"),
+    "another Python": ({KERNELS: installation.KERNELS, MANIFEST: FOR_PYTHON_39}, "was built for another Python"),
+    "damaged": ({KERNELS: "junk", MANIFEST: FOR_PYTHON_39}, "file too short\nThe file may be damaged"),
+    "damaged manifest": ({KERNELS: installation.KERNELS, MANIFEST: "junk"}, "(char 0)\nThe file may be damaged"),
+    "old torch": ({"torch.py": TORCH.format("2.9.1+cu128", "")}, "needs torch 2.11 or later, and this is 2.9.1+cu128"),
     "no torch": ({"torch.py": "raise ModuleNotFoundError(name='torch')"}, "needs torch, which is not installed"),
     "not torch": ({"torch.py": ""}, "torch.py is not PyTorch. Move it away"),
     "broken torch": ({"torch.py": "raise OSError('no libcudnn')"}, "needs torch, which does not import (no libcudnn)"),
@@ -32,22 +30,25 @@ BROKEN = {
 
 @pytest.fixture
 def unbuilt(tmp_path, monkeypatch):
-    shutil.copytree(Path(safeops.__file__).parent, tmp_path / "safeops", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(Path(safeops.__file__).parent, tmp_path / "safeops", ignore=shutil.ignore_patterns("_lib"))
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
 @pytest.mark.parametrize(("files", "advice"), BROKEN.values(), ids=BROKEN)
-def test_a_broken_installation_says_what_to_do(files, advice, unbuilt):
-    for name, text in {"torch.py": TORCH.format("2.11.0a0+git"), **files}.items():
-        (unbuilt / name).write_text(text)
+def test_a_broken_installation_says_what_to_do(files, advice, unbuilt, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (unbuilt / "safeops" / "_lib").mkdir()
+    for name, content in {"torch.py": TORCH.format("2.11.0a0+git", ""), **files}.items():
+        (unbuilt / name).write_bytes(content.read_bytes() if isinstance(content, Path) else content.encode())
     imported = run_script("try: import safeops\nexcept ImportError as error: print(error)")
     assert advice in imported.stdout
-    info = run_python("-m", "safeops", "info")
-    assert (info.returncode, info.stderr) == (1, "")
-    assert f"{safeops.__version__} in {unbuilt}" in info.stdout
-    assert "DOES NOT LOAD" in info.stdout
-    assert advice in info.stdout
+    for command in ("info", "build"):
+        info = run_python("-m", "safeops", command)
+        assert (info.returncode, info.stderr) == (1, "")
+        assert f"{safeops.__version__} in {unbuilt}" in info.stdout
+        assert "DOES NOT LOAD" in info.stdout
+        assert advice in info.stdout
 
 
 def test_the_folder_that_an_uninstalled_torch_left_behind(unbuilt):
@@ -68,7 +69,7 @@ def test_the_console_script_describes_a_tree_that_was_never_built(unbuilt):
 
 
 def test_another_programs_info_command_gets_the_import_error(unbuilt):
-    (unbuilt / "torch.py").write_text(TORCH.format("2.9.1"))
+    (unbuilt / "torch.py").write_text(TORCH.format("2.9.1", ""))
     (unbuilt / "mysafeops").mkdir()
     (unbuilt / "mysafeops" / "__init__.py").write_text("import safeops")
     for arguments in (["-m", "mysafeops", "info"], ["mysafeops/__init__.py", "info"], ["-m", "safeops", "demo"]):
@@ -80,11 +81,11 @@ def test_another_programs_info_command_gets_the_import_error(unbuilt):
     ("complaint", "cause"),
     [
         ("libstdc++.so.6: version `GLIBCXX_3.4.30' not found", "newer C or C++ library"),
-        ("undefined symbol: torch_parallel_for", "lacks a part of the stable ABI"),
+        ("libsafeops.so: wrong ELF class", "for another kind of machine"),
     ],
 )
 def test_the_loaders_complaint_is_kept_and_explained(complaint, cause):
-    message = _loading._why_not_loaded(ImportError(complaint), "2.11.0")
+    message = diagnosis.why_not_loaded(OSError(complaint))
     assert complaint in message
     assert cause in message
 
@@ -94,6 +95,7 @@ def test_info(capsys):
     report = capsys.readouterr().out
     for fact in (torch.__version__, safeops._C.CUDA_ARCHITECTURES, safeops._C.instruction_set()):
         assert fact in report
+    assert f"binding    {safeops._C.__file__}\n           {_loading.binding().why}\n" in report
     assert report.count("self-test passed") == 1 + torch.cuda.device_count()
 
 

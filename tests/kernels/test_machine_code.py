@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from safeops import _C
+from safeops._loading.installation import KERNELS
 
 ARCHITECTURES = [name.removesuffix("+PTX").replace(".", "") for name in _C.CUDA_ARCHITECTURES.split()]
 pytestmark = pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.parametrize("architecture", ARCHITECTURES)
 def cuobjdump(what, architecture):
     folders = [str(folder) for path in sys.path for folder in Path(path).glob("nvidia/cu*/bin")]
     path = os.pathsep.join([*folders, os.environ["PATH"], "/usr/local/cuda/bin"])
-    command = [shutil.which("cuobjdump", path=path) or "cuobjdump", what, "-arch", f"sm_{architecture}", _C.__file__]
+    command = [shutil.which("cuobjdump", path=path) or "cuobjdump", what, "-arch", f"sm_{architecture}", KERNELS]
     return subprocess.run(command, capture_output=True, text=True, check=True, env={**os.environ, "PATH": path}).stdout
 
 

@@ -14,8 +14,8 @@ import torch
 import safeops
 from build_support.release.pythons import Python
 from build_support.toolkit import ToolkitError, chosen_toolkit, find_toolkit, gencode_flags
-from build_support.versions import NEWEST_PYTHON, OLDEST_PYTHON, OLDEST_TORCH, numbers
-from safeops import _loading
+from build_support.versions import NEWEST_PYTHON, OLDEST_PYTHON, OLDEST_TORCH, TORCH_RELEASES, numbers
+from safeops._loading import diagnosis
 from tests.support import ROOT, run_python, run_script
 
 CUDA_PYTHON = ROOT / ".venv-cuda" / "bin" / "python"
@@ -36,7 +36,7 @@ CUDA_TENSOR = """
 def source(tmp_path, monkeypatch):
     """A copy of the checkout that was never built. The test runs outside it."""
     monkeypatch.chdir(tmp_path)
-    unwanted = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "__pycache__", "shared")
+    unwanted = shutil.ignore_patterns(".*", "build", "dist", "_lib", "*.so", "*.egg-info", "__pycache__", "shared")
     return shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted)
 
 
@@ -103,8 +103,10 @@ def test_the_build_refuses_an_old_torch_rather_than_replace_it(tmp_path):
 
 def test_every_place_names_the_same_versions():
     project = (ROOT / "pyproject.toml").read_text()
-    assert f'dependencies = ["torch>={OLDEST_TORCH}"]' in project
-    assert numbers(OLDEST_TORCH) == _loading.OLDEST_TORCH
+    assert f'dependencies = ["torch>={OLDEST_TORCH}", "ninja"]' in project
+    assert TORCH_RELEASES[0] == f"{OLDEST_TORCH}.0"
+    assert ", ".join(TORCH_RELEASES) in (ROOT / "docs" / "installing.md").read_text()
+    assert numbers(OLDEST_TORCH) == diagnosis.OLDEST_TORCH
     assert f'requires-python = ">={OLDEST_PYTHON}"' in project
     claimed = re.findall(r"Python :: (3\.\d+)", project)
     assert (claimed[0], claimed[-1]) == (OLDEST_PYTHON, NEWEST_PYTHON)
@@ -115,10 +117,13 @@ def test_the_sdist_holds_all_that_a_build_and_the_tests_need(source, monkeypatch
     folders = ("csrc", "build_support", "safeops", "tests", "examples", "benchmarks", "scripts", "docs")
     needed = {path for folder in folders for path in (source / folder).rglob("*.*")}
     needed |= {source / name for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE")}
+    (source / "safeops" / "_lib").mkdir()
+    (source / "safeops" / "_lib" / "manifest.json").touch()
     with tarfile.open(build_sdist(source, monkeypatch)) as archive:
         held = {source / name.partition("/")[2] for name in archive.getnames()}
         metadata = archive.extractfile(f"safeops-{safeops.__version__}/PKG-INFO").read().decode()
     assert needed - held == set()
+    assert source / "safeops" / "_lib" / "manifest.json" not in held
     assert "License-Expression: MIT" in metadata
 
 
@@ -145,6 +150,7 @@ def test_this_build_under_a_cuda_torch():
 
 
 @pytest.mark.slow
+@pytest.mark.network
 @pytest.mark.parametrize("way", ["folder", "editable", "sdist", "git"])
 def test_pip_installs_beside_the_users_torch(way, source, tmp_path, monkeypatch):
     arguments, expected = [source], f"{safeops.__version__}+cpu"
@@ -161,12 +167,14 @@ def test_pip_installs_beside_the_users_torch(way, source, tmp_path, monkeypatch)
     log, info = pip_install(python, *arguments, SAFEOPS_CUDA="0", CXXFLAGS="-O0")
     assert "building for the CPU only" in log
     assert not re.search(INSTALLS_TORCH, log)
-    assert f"Successfully installed safeops-{expected}\n" in log
+    assert re.search(rf"Successfully installed ninja-\S+ safeops-{re.escape(expected)}\n", log)
+    assert "installed with safeops" in info
     assert f"{torch.__version__}, " in info
     assert str(source if way == "editable" else tmp_path / "venv") in info.splitlines()[0]
 
 
 @pytest.mark.slow
+@pytest.mark.network
 def test_pip_installs_where_there_is_no_torch_yet(source, tmp_path):
     run_python("-m", "venv", "--without-pip", tmp_path / "venv").check_returncode()
     pin = tmp_path / "constraints.txt"  # the torch that pip has in its cache
@@ -178,6 +186,7 @@ def test_pip_installs_where_there_is_no_torch_yet(source, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.network
 def test_a_cpu_build_refuses_a_cuda_tensor(source, tmp_path):
     python = Python.at(CUDA_PYTHON).clean_environment(tmp_path)
     pip_install(python, source, SAFEOPS_CUDA="0", CXXFLAGS="-O0")
