@@ -101,8 +101,10 @@ clean:
 	$(BIN)/pip install -q --no-compile -r requirements-demo.txt
 	touch $@
 
+# `make demo` saves time by leaving torch without bytecode, which the tests' many imports would pay for.
 .venv/.installed: requirements-dev.txt requirements-test.txt requirements-demo.txt | .venv/.created
 	$(BIN)/pip install -q -r requirements-dev.txt
+	$(if $(wildcard .venv/.demo),$(BIN)/python -m compileall -qq -j 0 .venv/lib || true)
 	touch .venv/.demo $@
 
 .venv/toolkit/nvidia/cu13: | .venv/.installed

@@ -57,11 +57,14 @@ class Plan:
         if ninja is None:
             raise RuntimeError("building safeops needs ninja: pip install ninja")
         jobs = os.environ.get("MAX_JOBS", "")
+        command = [ninja, *(["-j", jobs] if jobs.isdigit() else []), *targets]
+        # Under `make -j`, ninja would look for a jobserver whose pipes Python has closed.
+        environment = {name: value for name, value in os.environ.items() if name != "MAKEFLAGS"}
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             (self.folder / "build.ninja").write_text("\n".join(self._lines) + "\n")
-            subprocess.run([ninja, *(["-j", jobs] if jobs.isdigit() else []), *targets], cwd=self.folder, check=True)
+            subprocess.run(command, cwd=self.folder, env=environment, check=True)
 
     def _paths(self, outputs: Sequence[Path]) -> str:
         return " ".join(_path(path.relative_to(self.folder)) for path in outputs)
