@@ -152,7 +152,9 @@ def parameters_of(op: Any) -> list[tuple[str, str, bool]]:
     described = []
     for argument in op._schema.arguments:
         is_optional = isinstance(argument.type, torch.OptionalType)
-        described.append((argument.name, str(argument.type.getElementType() if is_optional else argument.type), is_optional))
+        described.append(
+            (argument.name, str(argument.type.getElementType() if is_optional else argument.type), is_optional)
+        )
     return described
 
 

@@ -27,7 +27,6 @@ __all__ = [
 ]
 
 
-
 def scatter(
     src: Tensor,
     index: Tensor,
@@ -40,7 +39,8 @@ def scatter(
     finite: Finite | None = None,
 ) -> Tensor:
     """Reduces `src` by group: "sum" or "add", "mul", "mean", "min" or "max"."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter(src, index, dim, dim_size, reduce, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter(src, index, dim, dim_size, reduce, on_fault, finite, out)
 
 
 def scatter_sum(
@@ -54,7 +54,8 @@ def scatter_sum(
     finite: Finite | None = None,
 ) -> Tensor:
     """The sum of each group."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_sum(src, index, dim, dim_size, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_sum(src, index, dim, dim_size, on_fault, finite, out)
 
 
 def scatter_add(
@@ -68,7 +69,8 @@ def scatter_add(
     finite: Finite | None = None,
 ) -> Tensor:
     """The same as `scatter_sum`."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_add(src, index, dim, dim_size, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_add(src, index, dim, dim_size, on_fault, finite, out)
 
 
 def scatter_mul(
@@ -82,7 +84,8 @@ def scatter_mul(
     finite: Finite | None = None,
 ) -> Tensor:
     """The product of each group. An empty group gives 1."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_mul(src, index, dim, dim_size, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_mul(src, index, dim, dim_size, on_fault, finite, out)
 
 
 def scatter_mean(
@@ -96,7 +99,8 @@ def scatter_mean(
     finite: Finite | None = None,
 ) -> Tensor:
     """The mean of each group, rounded down for integers. An empty group gives 0."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_mean(src, index, dim, dim_size, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_mean(src, index, dim, dim_size, on_fault, finite, out)
 
 
 def scatter_min(
@@ -110,7 +114,8 @@ def scatter_min(
     finite: Finite | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The least of each group and its place. An empty group gives 0, and `src.size(dim)`."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_min(src, index, dim, dim_size, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_min(src, index, dim, dim_size, on_fault, finite, out)
 
 
 def scatter_max(
@@ -124,7 +129,8 @@ def scatter_max(
     finite: Finite | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The greatest of each group and its place. An empty group gives 0, and `src.size(dim)`."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_max(src, index, dim, dim_size, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_max(src, index, dim, dim_size, on_fault, finite, out)
 
 
 def scatter_softmax(
@@ -137,7 +143,8 @@ def scatter_softmax(
     finite: Finite | None = None,
 ) -> Tensor:
     """The softmax of each group."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_softmax(src, index, dim, dim_size, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_softmax(src, index, dim, dim_size, on_fault, finite)
 
 
 def scatter_log_softmax(
@@ -151,7 +158,8 @@ def scatter_log_softmax(
     finite: Finite | None = None,
 ) -> Tensor:
     """The logarithm of the softmax of each group."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_log_softmax(src, index, dim, dim_size, eps, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_log_softmax(src, index, dim, dim_size, eps, on_fault, finite)
 
 
 def scatter_logsumexp(
@@ -166,7 +174,8 @@ def scatter_logsumexp(
     finite: Finite | None = None,
 ) -> Tensor:
     """The logarithm of the sum of each group's exponentials, and of `out`'s. An empty group gives 0."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_logsumexp(src, index, dim, dim_size, eps, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_logsumexp(src, index, dim, dim_size, eps, on_fault, finite, out)
 
 
 def scatter_std(
@@ -181,4 +190,5 @@ def scatter_std(
     finite: Finite | None = None,
 ) -> Tensor:
     """The standard deviation of each group. `out` is added to the sums of squares, and is left holding them."""
-    return (traced if is_dynamo_compiling() else eager).grouped_scatter_std(src, index, dim, dim_size, unbiased, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.grouped_scatter_std(src, index, dim, dim_size, unbiased, on_fault, finite, out)

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._faults import pending_faults
-from safeops._faults.channel import channel
+from safeops._faults import deferred, pending_faults
 from tests.isolation import no_network, no_simulator
 from tests.simulator.device import simulator
 from tests.witness import IndexWitness
@@ -78,7 +77,7 @@ def _only_what_is_marked(request):
 def _fresh_state():
     torch.manual_seed(0)
     pending_faults.reset()
-    channel.reset()
+    deferred.reset()
     with nothing_left_pending():
         yield
     safeops.configure(on_fault="raise", finite="auto")

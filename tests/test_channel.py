@@ -1,4 +1,4 @@
-"""The CUDA fault channel, where only the simulator can count calls and hold faults back."""
+"""The CUDA error buffer, where only the simulator can count calls and hold faults back."""
 
 import concurrent.futures
 import gc
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._faults import channel as channel_module
+from safeops._native import library
 from tests.cases import every_case
 from tests.simulator.device import WAITS_AND_COPIES
 from tests.support import fault_of, fields, look_up, next_line, on_another_thread, pending, run_script
@@ -57,7 +57,7 @@ def test_a_step_waits_once_and_only_for_deferred_checks(sim):
     assert calls_during(sim, step, *WAITS_AND_COPIES) == {}
 
 
-def test_a_later_op_logs_a_fault_once_its_bell_rings(sim, caplog):
+def test_a_later_op_logs_a_fault_once_its_flag_is_set(sim, caplog):
     look_up([9], "cpu", on_fault="defer")
     look_up([1], "cpu", on_fault="defer")
     assert not caplog.records
@@ -94,9 +94,9 @@ def test_both_devices_are_drained(sim):
     assert fields(pending(), "value", "repeats") == (5, 1)
 
 
-def test_more_sites_than_records(sim, monkeypatch):
-    monkeypatch.setattr(sim.module, "DEFERRED_RECORDS", 4)
-    look_up([0], "cpu", on_fault="defer")  # takes the one record that is not shared
+def test_more_sites_than_slots(sim):
+    library.reset_slots(slots=4)
+    look_up([0], "cpu", on_fault="defer")  # takes the one slot that is not shared
     look_up([4], "cpu", on_fault="warn")
     site = next_line()
     safeops.embedding(torch.tensor([5]), TABLE, on_fault="defer")
@@ -105,8 +105,8 @@ def test_more_sites_than_records(sim, monkeypatch):
         assert fields(pending(), "value", "call_site", "repeats") == (5, site, 1)
 
 
-def test_a_fault_whose_context_was_dropped_is_still_raised(sim, monkeypatch):
-    monkeypatch.setattr(channel_module, "_MOST_CONTEXTS", 4)
+def test_a_fault_whose_context_was_dropped_is_still_raised(sim):
+    library.reset_slots(contexts=4)
     site = next_line()
     safeops.gather(TABLE[0], 0, torch.tensor([9]), on_fault="defer")
     for length in range(1, 6):
@@ -114,8 +114,8 @@ def test_a_fault_whose_context_was_dropped_is_still_raised(sim, monkeypatch):
     assert fields(pending(), "op", "call_site", "position") == ("gather", site, None)
 
 
-def test_bookkeeping_is_bounded(monkeypatch):
-    monkeypatch.setattr(channel_module, "_MOST_CONTEXTS", 50)
+def test_bookkeeping_is_bounded(sim):
+    library.reset_slots(contexts=50)
     ids = torch.zeros(3000, dtype=torch.long)
 
     def memory_after(lengths):
@@ -131,6 +131,7 @@ def test_bookkeeping_is_bounded(monkeypatch):
         )  # unbounded, it is over a megabyte
     finally:
         tracemalloc.stop()
+    assert library.remembered_contexts() == 50
 
 
 def test_a_failed_launch_leaves_no_fault_for_the_next_call(sim):
@@ -206,7 +207,7 @@ def test_a_wait_that_fails_loses_nothing(sim):
 def test_a_step_does_not_pass_another_threads_wait(sim, monkeypatch):
     weight = torch.ones(1, requires_grad=True)
     weight.grad = torch.ones(1)
-    step, drain, steps = torch.optim.SGD([weight], lr=1).step, sim.module.drain, []
+    step, drain, steps = torch.optim.SGD([weight], lr=1).step, library.drain, []
 
     def drain_slowly(*args):
         if not steps:
@@ -215,13 +216,13 @@ def test_a_step_does_not_pass_another_threads_wait(sim, monkeypatch):
         return drain(*args)
 
     look_up([9], "cpu", on_fault="defer")
-    monkeypatch.setattr(sim.module, "drain", drain_slowly)
+    monkeypatch.setattr(library, "drain", drain_slowly)
     with concurrent.futures.ThreadPoolExecutor(1) as pool, safeops.collect():
         pass
     assert (fault_of(steps[0].result).value, weight.item()) == (9, 1)
 
 
-def test_a_forked_child_never_touches_the_parents_channel():
+def test_a_forked_child_never_touches_the_parents_buffer():
     result = run_script("""
         import os, safeops, torch
         from tests.simulator.device import simulator
@@ -229,8 +230,8 @@ def test_a_forked_child_never_touches_the_parents_channel():
             safeops.embedding(torch.tensor([4]), torch.ones(3, 2), on_fault="warn")
             sim.progress()
             if os.fork() == 0:
-                os._exit(sim.module.has_rung())
-            print(os.wait()[1], sim.module.has_rung())
+                os._exit(safeops._C.is_any_device_flagged())
+            print(os.wait()[1], safeops._C.is_any_device_flagged())
     """)
     assert result.stdout == "0 True\n"
 

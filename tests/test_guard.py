@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import safeops
 from safeops._guard import inductor, intercept
+from safeops._ops.dispatch import eager
 from tests.support import assert_equal, fault_of, fields, next_line, on_another_thread, pending, run_script
 
 
@@ -149,7 +150,7 @@ def test_under_capture_it_uses_the_ops_that_can_go_on_past_a_fault():
 
 def test_an_op_that_we_cannot_stand_in_for_is_still_checked():
     x, i = torch.ones(3), torch.tensor([3])
-    with safeops.guard(), safeops.collect(), mock.patch("safeops._ops.gather.select", side_effect=NotImplementedError):
+    with safeops.guard(), safeops.collect(), mock.patch.object(eager, "gather", side_effect=NotImplementedError):
         assert x.gather(0, i - 1).tolist() == [1]
         assert fault_of(x.gather, 0, i).value == 3
 

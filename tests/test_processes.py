@@ -8,9 +8,7 @@ import pytest
 import torch
 
 import safeops
-from safeops._faults import pending_faults
-from safeops._faults.channel import channel
-from safeops._faults.settings import settings
+from safeops._faults import deferred, pending_faults
 from safeops._guard import overrides
 from tests.support import fault_of, fields, look_up, pending, run_script
 
@@ -79,7 +77,7 @@ def every_lock_held():
     held, done = threading.Event(), threading.Event()
 
     def hold():
-        with pending_faults._lock, channel._lock, channel._drain_lock, settings._lock, overrides._lock:
+        with pending_faults._lock, deferred._lock, overrides._lock:
             held.set()
             done.wait()
 
@@ -112,7 +110,7 @@ def test_every_kind_of_ending():
     """Each in a forked child that ends as an interpreter does, which saves importing torch again."""
     result = run_script("""
         import logging, os, resource, signal, sys, threading, time, torch, safeops
-        from safeops._faults.channel import channel
+        from safeops._faults import deferred
 
         table, good = torch.ones(3), torch.tensor([1])
 
@@ -138,7 +136,7 @@ def test_every_kind_of_ending():
             safeops.gather(table, 0, torch.tensor([7]), on_fault="defer")
             def wait():
                 raise RuntimeError("device-side assert triggered")
-            channel.wait = wait
+            deferred.wait = wait
 
         guard = safeops.guard()
         guard.__enter__()

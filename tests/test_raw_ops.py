@@ -7,11 +7,11 @@ import re
 
 import pytest
 import torch
+from safeops._ops.indexing import BY_ELEMENT, Indexing
 
 import safeops
 from safeops import _native
 from safeops._faults.settings import Check
-from safeops._ops.indexing import BY_ELEMENT, Indexing
 from tests.cases import every_case
 
 C = _native.library

@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import multiprocessing
 import re
 import sys
 import weakref
@@ -19,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import safeops
 from safeops import _torch_internals as internals
 from safeops._guard.table import RULES
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 aten = torch.ops.aten
 
@@ -122,13 +123,11 @@ def where(holds):
 
 @pytest.mark.filterwarnings("ignore")
 def test_each_question_tells_its_settings_apart():
-    assert where(internals.are_plain) == {"eager"}
     assert where(lambda _: internals.dispatch_modes()) == {"mode", "make_fx"}
     assert where(lambda _: internals.is_traced()) == {"make_fx"}
     assert where(lambda _: internals.is_jit_tracing()) == {"jit"}
     assert where(lambda _: internals.in_transform()) == {"vmap", "grad"}
     assert where(internals.is_batched) == {"vmap"}
-    assert where(lambda _: internals.in_forward_mode()) == {"forward mode"}
     assert where(lambda _: internals.in_backward()) == {"batched backward"}
     assert where(lambda tensor: internals.stored_values(tensor) is None) == {"vmap", "grad", "batched backward"}
 
@@ -163,7 +162,6 @@ def test_stepping_outside_transforms():
 def test_plain_and_real_tensors():
     dense = torch.ones(2)
     assert (type(dense), type(nn.Linear(1, 1).weight)) == internals.PLAIN_TYPES
-    assert not internals.are_plain(dense, dense.as_subclass(Subclass))
     assert internals.is_real(dense.as_subclass(Subclass))
     unreal = [dense.to("meta"), dense.to_sparse(), torch._to_functional_tensor(dense), Wrapper(dense)]
     assert not any(map(internals.is_real, unreal))
@@ -187,7 +185,7 @@ def test_what_a_kernel_can_tell_from_its_keys(library):
         library.impl("probe", kernel, key, with_keyset=True)
     probe = torch.ops.safeops_test.probe
     probe(torch.ones(1))
-    with internals.below_autograd():
+    with torch._C._AutoDispatchBelowAutograd():
         probe(torch.ones(1))
     torch.func.grad(probe)(torch.ones(()))
     probe(torch._efficientzerotensor(1))
@@ -208,12 +206,9 @@ def test_stored_values():
 def test_views_and_versions():
     base = torch.ones(4, requires_grad=True) * 2
     view = base[1:]
-    assert (internals.is_view(view), internals.is_view(base)) == (True, False)
     assert internals.base_of(view) is base
     assert (internals.node_of_base(view), internals.node_of_base(base)) == (base.grad_fn, None)
     assert (internals.shares_storage(view, base), internals.shares_storage(view, base.clone())) == (True, False)
-    reshaped = internals.reshape_temporary(base, (2, 2))
-    assert (reshaped.shape, reshaped.data_ptr(), internals.is_view(reshaped)) == ((2, 2), base.data_ptr(), False)
     before = internals.version(base)
     view.add_(1)
     assert internals.version(base) == before + 1
@@ -240,7 +235,7 @@ def test_dtensor():
 # Autograd
 
 
-def test_a_function_applied_directly_and_its_node():
+def test_the_running_node():
     nodes = []
 
     class Double(torch.autograd.Function):
@@ -254,7 +249,7 @@ def test_a_function_applied_directly_and_its_node():
             return grad * 3
 
     leaf = torch.ones((), requires_grad=True)
-    output = internals.fast_apply(Double)(leaf)
+    output = Double.apply(leaf)
     output.backward()
     assert (output.item(), leaf.grad.item(), nodes, internals.running_node()) == (2, 3, [output.grad_fn], None)
 
@@ -268,9 +263,12 @@ def test_saved_tensor_hooks():
 # The dispatcher
 
 
-def test_a_direct_call_skips_torch_function():
-    result = internals.direct_caller(aten.neg)(torch.ones(1).as_subclass(Subclass))
-    assert (type(result), result.item()) == (torch.Tensor, -1)
+def test_the_parameters_of_a_schema():
+    assert internals.parameters_of(aten.index_put.default)[1:3] == [
+        ("indices", "List[Optional[Tensor]]", False),
+        ("values", "Tensor", False),
+    ]
+    assert internals.parameters_of(aten.slice.Tensor)[2] == ("start", "int", True)
 
 
 def test_overloads_and_their_kernels():
@@ -453,6 +451,34 @@ def test_a_replica_is_what_torch_makes(monkeypatch):
 
 
 # Training loops
+
+
+def test_the_legacy_reduction():
+    with pytest.warns(UserWarning, match="deprecated"):
+        assert [internals.legacy_reduction(False, None), internals.legacy_reduction(None, False)] == ["sum", "none"]
+
+
+def test_the_steps_on_a_stack():
+    optimizer, seen = torch.optim.SGD([torch.ones(1, requires_grad=True)]), []
+
+    def closure():
+        seen.extend(internals.running_steps(sys._getframe()))
+
+    optimizer.step(closure=closure)
+    closure()
+    assert seen == [((optimizer,), {"closure": closure})]
+
+
+def test_a_process_that_is_being_spawned(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import multiprocessing\n"
+        "from safeops._torch_internals import is_being_spawned\n"
+        "def show(): print(is_being_spawned(multiprocessing.current_process()), flush=True)\n"
+        "show()\n"
+        "if __name__ == '__main__': multiprocessing.get_context('spawn').Process(target=show).start()\n"
+    )
+    assert not internals.is_being_spawned(multiprocessing.current_process())
+    assert run_python(tmp_path / "main.py").stdout.split() == ["False", "True", "False"]
 
 
 def test_torch_carries_exceptions_in_this_wrapper():

@@ -14,17 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import safeops
-from safeops import _native
-from safeops._faults.channel import channel
+from safeops._faults import deferred
 from safeops._watch import block, probes, records
 from tests.simulator.device import WAITS_AND_COPIES
 from tests.support import INF, NAN, assert_equal, fields, next_line, on_another_thread, pending, run_script
-
-
-@pytest.fixture(autouse=True)
-def _simulated_tensors_are_queued(monkeypatch):
-    real = _native.library
-    monkeypatch.setattr(probes, "is_queued", lambda tensor: not tensor.is_cpu or _native.library is not real)
 
 
 class Apply(nn.Module):
@@ -535,7 +528,7 @@ def test_a_step_waits_once_however_deep_the_model(sim):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with safeops.watch(model):
         assert waits_of(lambda: model(batch("cpu")).sum().backward()) == 0
-        assert waits_of(optimizer.step) == waits_of(channel.wait) > 0
+        assert waits_of(optimizer.step) == waits_of(deferred.wait) > 0
 
 
 @pytest.mark.simulator

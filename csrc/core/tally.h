@@ -38,8 +38,8 @@ enum Offence { kBadOffset, kBadIndex, kBadValue, kBadScale, kOverflow, kOffences
 struct Fault {
   Offence offence;
   Tally tally;
-  uint64_t sequence_number = 0;   // orders faults in time
-  uint64_t context = 0;  // names the launch: see Slot
+  uint64_t sequence_number = 0;  // orders faults in time
+  uint64_t context = 0;          // names the launch: see Slot
   uint64_t repeats = 0;
 };
 

@@ -43,7 +43,8 @@ std::optional<Fault> diagnose(const Job& job, const Findings& findings) {
                                                  {kBadScale, findings.bad_value && job.bags.scales}};
   for (const auto& [offence, is_suspected] : suspicions) {
     if (!is_suspected) continue;
-    if (const Tally tally = recount(job, offence); tally.count > 0) return Fault{offence, tally, next_sequence_number()};
+    if (const Tally tally = recount(job, offence); tally.count > 0)
+      return Fault{offence, tally, next_sequence_number()};
   }
   if (findings.overflow.count > 0) return Fault{kOverflow, findings.overflow, next_sequence_number()};
   return std::nullopt;

@@ -17,9 +17,7 @@ NodePointer BackwardNode::make(const Primitive& primitive, const Arguments& argu
 
 BackwardNode::BackwardNode(const Primitive& primitive, const Arguments& arguments)
     : Node(torch::autograd::collect_next_edges(arguments.tensors)),
-      derivative_{&primitive,
-                  {arguments.extras.begin(), arguments.extras.end()},
-                  arguments.indexing,
+      derivative_{&primitive, decltype(Derivative::extras)(arguments.extras), arguments.indexing,
                   arguments.check.backward()},
       shape_(shape_of(arguments.tensors[0])) {
   CheckConfig& check = derivative_.check;
@@ -57,7 +55,8 @@ BackwardNode::Variables BackwardNode::Derivative::operator()(const Tensor& grad,
                                                              at::TensorList saved, ShapeRef shape) const {
   Tensors grads(needed.size());
   if (grad.defined()) {
-    runtime::with_one_wait([&] { grads = primitive->backward(grad, needed, {{saved, extras, indexing, check}, shape}); });
+    runtime::with_one_wait(
+        [&] { grads = primitive->backward(grad, needed, {{saved, extras, indexing, check}, shape}); });
   }
   return {std::make_move_iterator(grads.begin()), std::make_move_iterator(grads.end())};
 }

@@ -33,14 +33,17 @@ const TorchCuda& torch_cuda() {
 
 void on_cuda_device(int device, const std::function<void(const Stream&)>& body) {
   // Stream 0 is no fallback: it would race with the work on torch's stream.
-  TORCH_CHECK(finds_current_stream(), "safeops: this build of torch offers no CUDA stream. Install one for NVIDIA GPUs");
+  TORCH_CHECK(finds_current_stream(),
+              "safeops: this build of torch offers no CUDA stream. Install one for NVIDIA GPUs");
   // This makes the device's primary context current, which is what our own copy of the runtime goes by.
   void* handle = nullptr;
-  TORCH_CHECK(torch_cuda().create_guard.call(device, &handle) == AOTI_TORCH_SUCCESS, "safeops: cannot use cuda:", device);
+  TORCH_CHECK(torch_cuda().create_guard.call(device, &handle) == AOTI_TORCH_SUCCESS,
+              "safeops: cannot use cuda:", device);
   const std::unique_ptr<void, AOTITorchError (*)(void*)> guard(handle, torch_cuda().delete_guard.call);
   runtime::own_gpu().open(device);
   void* stream = nullptr;
-  TORCH_CHECK(torch_cuda().get_stream.call(device, &stream) == AOTI_TORCH_SUCCESS, "safeops: no stream on cuda:", device);
+  TORCH_CHECK(torch_cuda().get_stream.call(device, &stream) == AOTI_TORCH_SUCCESS,
+              "safeops: no stream on cuda:", device);
   body({device, stream});
 }
 
@@ -51,7 +54,8 @@ int thread_count() {
 }
 
 void run_on_threads(int64_t tasks, void (*range)(int64_t, int64_t, void*), void* body) {
-  TORCH_CHECK(torch_parallel_for(0, tasks, 1, range, body) == AOTI_TORCH_SUCCESS, "safeops: torch's thread pool failed");
+  TORCH_CHECK(torch_parallel_for(0, tasks, 1, range, body) == AOTI_TORCH_SUCCESS,
+              "safeops: torch's thread pool failed");
 }
 
 }  // namespace

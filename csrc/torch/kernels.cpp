@@ -231,11 +231,12 @@ void scan_indices(const Tensor& index, const Tensor& copy, const IndexRule& rule
                   const CheckConfig& check, const std::string& operands) {
   const View copy_view = copy.defined() ? view_of(copy, true) : View{};
   const bool reports = static_cast<bool>(check.index_name);
-  launch(plan_index_scan(index_view_of(index), rule, reports, copy.defined() ? &copy_view : nullptr), index, check, [&] {
-    if (!operands.empty()) return operands;
-    return json::array("IndexScan", json::Encoded{index_layout(index, check)}, rule.low, rule.size, rule.wrap, dim,
-                       rule.excuses_skipped ? std::optional(rule.skipped) : std::nullopt);
-  });
+  launch(plan_index_scan(index_view_of(index), rule, reports, copy.defined() ? &copy_view : nullptr), index, check,
+         [&] {
+           if (!operands.empty()) return operands;
+           return json::array("IndexScan", json::Encoded{index_layout(index, check)}, rule.low, rule.size, rule.wrap,
+                              dim, rule.excuses_skipped ? std::optional(rule.skipped) : std::nullopt);
+         });
 }
 
 bool is_known_to_be_finite(const Tensor& values) {

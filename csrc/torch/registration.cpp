@@ -47,7 +47,8 @@ void define_overload(const PublicOp& op, const boxing::Body& body, bool has_out)
       define_op(c10::str(op.name, has_out ? ".checked_out(" : ".checked(", op.arguments,
                          ", str? on_fault=None, str? finite=None, str? call_site=None",
                          has_out ? ", *, Tensor(a!) out) -> " : ") -> ", has_out ? op.returns_with_out : op.returns));
-  for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
+  for (const auto key :
+       {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::FuncTorchBatchedDecomposition}) {
     auto kernel = std::make_unique<PublicKernel>(op, body, has_out);
     implement_op(handle, key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
   }
@@ -57,7 +58,8 @@ void define_overload(const PublicOp& op, const boxing::Body& body, bool has_out)
 
 c10::OperatorHandle define_op(const std::string& schema) {
   // TorchScript would drop an op that returns nothing, unless it is told to assume side effects.
-  const auto aliasing = schema.ends_with("()") ? c10::AliasAnalysisKind::CONSERVATIVE : c10::AliasAnalysisKind::FROM_SCHEMA;
+  const auto aliasing =
+      schema.ends_with("()") ? c10::AliasAnalysisKind::CONSERVATIVE : c10::AliasAnalysisKind::FROM_SCHEMA;
   c10::FunctionSchema parsed = torch::schema(schema.c_str(), aliasing);
   const std::string name = "safeops::" + parsed.name(), overload = parsed.overload_name();
   library().def(std::move(parsed), {at::Tag::pt2_compliant_tag});

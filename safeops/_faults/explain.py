@@ -134,18 +134,36 @@ class ValueScan(NamedTuple):
         return _non_finite(raw, self.dtype, self.name, unravel(raw.position, self.shape), math.prod(self.shape))
 
 
-def _non_finite(
-    raw: RawFault, dtype: str, name: str | None, position: Shape, total: int, *notes: str
-) -> Finding:
+def _non_finite(raw: RawFault, dtype: str, name: str | None, position: Shape, total: int, *notes: str) -> Finding:
     summary = f"{raw.count:,} of {total:,} values read {'is' if raw.count == 1 else 'are'} not finite"
     value = _value(raw, dtype)
-    return Finding(NonFiniteError, name or "", position, value, raw.count, total, "", (summary, *notes), dtype=getattr(torch, dtype))
+    return Finding(
+        NonFiniteError,
+        name or "",
+        position,
+        value,
+        raw.count,
+        total,
+        "",
+        (summary, *notes),
+        dtype=getattr(torch, dtype),
+    )
 
 
 def _overflow(raw: RawFault, dtype: str, shape: Shape, axes: str) -> Finding:
     total, position = math.prod(shape), as_passed(unravel(raw.position, shape), axes)
     note = f"{raw.count:,} of {total:,} results became non-finite as the terms were combined, in torch.{dtype}"
-    return Finding(NonFiniteError, "output", position, _value(raw, dtype), raw.count, total, "", (note,), dtype=getattr(torch, dtype))
+    return Finding(
+        NonFiniteError,
+        "output",
+        position,
+        _value(raw, dtype),
+        raw.count,
+        total,
+        "",
+        (note,),
+        dtype=getattr(torch, dtype),
+    )
 
 
 def _value(raw: RawFault, dtype: str) -> float | complex:

@@ -74,4 +74,6 @@ def read(report: Report) -> tuple[Fault, Destination]:
         return Fault(probe.site, finding, raw.sequence_number), probe.deliver
     op, subject, phase, place, device = json.loads(site)
     where = torch.device("cpu") if device < 0 else torch.device("cuda", device)
-    return Fault(Site(op, subject, phase, Place.from_json(place), where), finding, raw.sequence_number, raw.repeats), destination
+    return Fault(
+        Site(op, subject, phase, Place.from_json(place), where), finding, raw.sequence_number, raw.repeats
+    ), destination

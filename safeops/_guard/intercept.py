@@ -12,7 +12,7 @@ from torch import Tensor
 from safeops import _torch_internals
 from safeops._faults.errors import SafeOpsError
 from safeops._guard import batched, inductor
-from safeops._guard.rule import Call, Rule, IndexArg
+from safeops._guard.rule import Call, IndexArg, Rule
 from safeops._native import library
 
 _ARGUMENT_ERRORS = (RuntimeError, IndexError, TypeError, ValueError)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from safeops._guard.rule import Call, Rule, IndexArg, no_uses, table_of
+from safeops._guard.rule import Call, IndexArg, Rule, no_uses, table_of
 from safeops._native import library
 from safeops._ops.dispatch import eager
 
@@ -27,13 +27,24 @@ def _labels(input: Tensor, target: Tensor, *rest: Any, **_: object) -> Iterable[
 
 
 def _nll_loss(
-    call: Call, input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1, ignore_index: int = _IGNORED_BY_DEFAULT
+    call: Call,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = _IGNORED_BY_DEFAULT,
 ) -> Tensor:
     return eager.nll_loss(input, target, weight, ignore_index, _REDUCTIONS[reduction], call.on_fault, call.finite)
 
 
 def _cross_entropy(
-    call: Call, input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1, ignore_index: int = _IGNORED_BY_DEFAULT, label_smoothing: float = 0.0
+    call: Call,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = _IGNORED_BY_DEFAULT,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     options = (ignore_index, _REDUCTIONS[reduction], label_smoothing, call.on_fault, call.finite)
     return eager.cross_entropy(input, target, weight, *options)

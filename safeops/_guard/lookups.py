@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from safeops._guard import functional_frames
-from safeops._guard.rule import Call, Rule, IndexArg, no_uses, table_of
+from safeops._guard.rule import Call, IndexArg, Rule, no_uses, table_of
 from safeops._native import library
 from safeops._ops.aten import aten_embedding
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops._guard.rule import Call, Rule, IndexArg
+from safeops._guard.rule import Call, IndexArg, Rule
 from safeops._native import library
 from safeops._ops import gather, scatter, slices
 from safeops._ops.aten import Indices

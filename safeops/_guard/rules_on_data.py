@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from safeops._faults.errors import InvalidValueError
+from safeops._faults.explain import Shape, as_passed, dtype_name, unravel
 from safeops._faults.finding import Finding
+from safeops._faults.indexing import ADDED, BROADCAST, OWN
 from safeops._faults.reports import RawFault, as_operands, explainer
 from safeops._guard.rule import Call, Rule, no_uses
-from safeops._faults.explain import Shape, as_passed, dtype_name, unravel
-from safeops._faults.indexing import ADDED, BROADCAST, OWN
 from safeops._native import library
 
 
@@ -32,7 +32,15 @@ class _Probabilities(NamedTuple):
         note = f"{raw.count:,} of {total:,} values {'is' if raw.count == 1 else 'are'} invalid"
         position = unravel(raw.position, self.shape)
         return Finding(
-            InvalidValueError, self.name, position, value, raw.count, total, self.complaint, (note,), dtype=getattr(torch, self.dtype)
+            InvalidValueError,
+            self.name,
+            position,
+            value,
+            raw.count,
+            total,
+            self.complaint,
+            (note,),
+            dtype=getattr(torch, self.dtype),
         )
 
 

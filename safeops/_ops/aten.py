@@ -35,7 +35,8 @@ def subscript(input: Tensor, key: Any, on_fault: OnFault | None, finite: Finite 
     view, indices = _split_key(input, key)
     if not indices:
         return input[key]
-    return (traced if is_dynamo_compiling() else eager).index(input[view], indices, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index(input[view], indices, on_fault, finite)
 
 
 def _split_key(input: Tensor, key: object) -> tuple[Any, Indices]:

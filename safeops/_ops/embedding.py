@@ -22,7 +22,8 @@ def embedding(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.nn.functional.embedding`, checking each id and each row that it looks up."""
-    return (traced if is_dynamo_compiling() else eager).embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, on_fault, finite)
 
 
 def embedding_bag(
@@ -42,7 +43,8 @@ def embedding_bag(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.nn.functional.embedding_bag`, checking the offsets, each id, each row and each result."""
-    return (traced if is_dynamo_compiling() else eager).embedding_bag(
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.embedding_bag(
         input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse, per_sample_weights,
         include_last_offset, padding_idx, on_fault, finite,
     )  # fmt: skip

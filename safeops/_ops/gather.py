@@ -20,7 +20,8 @@ def gather(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.gather`, checking each index and each value that it reads."""
-    return (traced if is_dynamo_compiling() else eager).gather(input, dim, index, sparse_grad, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.gather(input, dim, index, sparse_grad, on_fault, finite, out)
 
 
 def index_select(
@@ -33,7 +34,8 @@ def index_select(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.index_select`, checking each index and each value that it reads."""
-    return (traced if is_dynamo_compiling() else eager).index_select(input, dim, index, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_select(input, dim, index, on_fault, finite, out)
 
 
 def take_along_dim(
@@ -46,4 +48,5 @@ def take_along_dim(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.take_along_dim`, checking each index and each value that it reads."""
-    return (traced if is_dynamo_compiling() else eager).take_along_dim(input, indices, dim, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.take_along_dim(input, indices, dim, on_fault, finite, out)

@@ -27,7 +27,8 @@ def index_put(
     for index in indices if isinstance(indices, (tuple, list)) else ():
         if index is None:
             raise TypeError(_NO_NONE)
-    return (traced if is_dynamo_compiling() else eager).index_put(input, indices, values, accumulate, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_put(input, indices, values, accumulate, on_fault, finite)
 
 
 def index_put_(
@@ -43,4 +44,5 @@ def index_put_(
     for index in indices if isinstance(indices, (tuple, list)) else ():
         if index is None:
             raise TypeError(_NO_NONE)
-    return (traced if is_dynamo_compiling() else eager).index_put_(input, indices, values, accumulate, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_put_(input, indices, values, accumulate, on_fault, finite)

@@ -25,7 +25,8 @@ def nll_loss(
     """`torch.nn.functional.nll_loss`, checking each label and the loss. Past a fault, a bad label is ignored."""
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
-    return (traced if is_dynamo_compiling() else eager).nll_loss(input, target, weight, ignore_index, reduction, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.nll_loss(input, target, weight, ignore_index, reduction, on_fault, finite)
 
 
 def cross_entropy(
@@ -44,4 +45,5 @@ def cross_entropy(
     """`torch.nn.functional.cross_entropy`, checking each label and the loss. Past a fault, a bad label is ignored."""
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
-    return (traced if is_dynamo_compiling() else eager).cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing, on_fault, finite)

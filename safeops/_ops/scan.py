@@ -13,7 +13,8 @@ def check_finite(
     t: Tensor, name: str = "input", *, on_fault: OnFault | None = None, finite: Finite | None = None
 ) -> Tensor:
     """Returns `t`. A NaN or an infinity in it is a fault, whose `argument` is `name`."""
-    (traced if is_dynamo_compiling() else eager).check_finite(t, name or "input", on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    ops.check_finite(t, name or "input", on_fault, finite)
     return t
 
 
@@ -27,5 +28,6 @@ def check_range(
     finite: Finite | None = None,
 ) -> Tensor:
     """Returns `t`, a tensor of integers. One outside `range(low, high)` is a fault, whose `argument` is `name`."""
-    (traced if is_dynamo_compiling() else eager).check_range(t, low, high, name or "input", on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    ops.check_range(t, low, high, name or "input", on_fault, finite)
     return t

@@ -25,7 +25,8 @@ def scatter(
     """`torch.scatter`, checking each index and each element of `src` that it writes."""
     if value is None and not isinstance(src, TENSOR_LIKE):
         src, value = None, src
-    return (traced if is_dynamo_compiling() else eager).scatter(input, dim, index, src, value, reduce, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.scatter(input, dim, index, src, value, reduce, on_fault, finite, out)
 
 
 def scatter_(
@@ -42,7 +43,8 @@ def scatter_(
     """`input.scatter_`. A fault that is raised on the spot leaves `input` unchanged."""
     if value is None and not isinstance(src, TENSOR_LIKE):
         src, value = None, src
-    return (traced if is_dynamo_compiling() else eager).scatter_(input, dim, index, src, value, reduce, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.scatter_(input, dim, index, src, value, reduce, on_fault, finite)
 
 
 def scatter_add(
@@ -56,7 +58,8 @@ def scatter_add(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.scatter_add`, checking each index, each addend and each sum."""
-    return (traced if is_dynamo_compiling() else eager).scatter_add(input, dim, index, src, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.scatter_add(input, dim, index, src, on_fault, finite, out)
 
 
 def scatter_add_(
@@ -69,7 +72,8 @@ def scatter_add_(
     finite: Finite | None = None,
 ) -> Tensor:
     """`input.scatter_add_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
-    return (traced if is_dynamo_compiling() else eager).scatter_add_(input, dim, index, src, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.scatter_add_(input, dim, index, src, on_fault, finite)
 
 
 def scatter_reduce(
@@ -85,7 +89,8 @@ def scatter_reduce(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.scatter_reduce`, checking each index, each term and each result."""
-    return (traced if is_dynamo_compiling() else eager).scatter_reduce(input, dim, index, src, reduce, include_self, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.scatter_reduce(input, dim, index, src, reduce, include_self, on_fault, finite, out)
 
 
 def scatter_reduce_(
@@ -100,11 +105,13 @@ def scatter_reduce_(
     finite: Finite | None = None,
 ) -> Tensor:
     """`input.scatter_reduce_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
-    return (traced if is_dynamo_compiling() else eager).scatter_reduce_(input, dim, index, src, reduce, include_self, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.scatter_reduce_(input, dim, index, src, reduce, include_self, on_fault, finite)
 
 
 def one_hot(
     input: Tensor, num_classes: int = -1, *, on_fault: OnFault | None = None, finite: Finite | None = None
 ) -> Tensor:
     """`torch.nn.functional.one_hot`, checking each class. Past a fault, a bad one gives a row of zeros."""
-    return (traced if is_dynamo_compiling() else eager).one_hot(input, num_classes, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.one_hot(input, num_classes, on_fault, finite)

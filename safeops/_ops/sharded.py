@@ -59,9 +59,13 @@ def embedding(
 
 
 @_torch_internals.constant_when_traced
-def _spec(ids_name: str | None, table_name: str | None, on_fault: str | None, finite: str | None, call_site: str | None) -> str:
+def _spec(
+    ids_name: str | None, table_name: str | None, on_fault: str | None, finite: str | None, call_site: str | None
+) -> str:
     check = CheckConfig("embedding", ids_name, table_name, on_fault, finite)._asdict()
-    return json.dumps([Indexing(0, 0)._asdict(), {**check, "phase": "forward", "place": json.loads(call_site or "null")}])
+    return json.dumps(
+        [Indexing(0, 0)._asdict(), {**check, "phase": "forward", "place": json.loads(call_site or "null")}]
+    )
 
 
 def _padding_row(padding_idx: int, rows: int) -> int:

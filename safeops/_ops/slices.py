@@ -22,7 +22,8 @@ def index_add(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.index_add`, checking each index, each addend and each sum."""
-    return (traced if is_dynamo_compiling() else eager).index_add(input, dim, index, source, alpha, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_add(input, dim, index, source, alpha, on_fault, finite, out)
 
 
 def index_add_(
@@ -36,7 +37,8 @@ def index_add_(
     finite: Finite | None = None,
 ) -> Tensor:
     """`input.index_add_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
-    return (traced if is_dynamo_compiling() else eager).index_add_(input, dim, index, source, alpha, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_add_(input, dim, index, source, alpha, on_fault, finite)
 
 
 def index_copy(
@@ -50,7 +52,8 @@ def index_copy(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.index_copy`, checking each index and each element of `source`."""
-    return (traced if is_dynamo_compiling() else eager).index_copy(input, dim, index, source, on_fault, finite, out)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_copy(input, dim, index, source, on_fault, finite, out)
 
 
 def index_copy_(
@@ -63,7 +66,8 @@ def index_copy_(
     finite: Finite | None = None,
 ) -> Tensor:
     """`input.index_copy_`. A fault that is raised on the spot leaves `input` unchanged."""
-    return (traced if is_dynamo_compiling() else eager).index_copy_(input, dim, index, source, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_copy_(input, dim, index, source, on_fault, finite)
 
 
 def index_fill(
@@ -77,7 +81,8 @@ def index_fill(
 ) -> Tensor:
     """`torch.index_fill`, checking each index, and `value` if it is a tensor."""
     tensor, number = (value, None) if isinstance(value, TENSOR_LIKE) else (None, value)
-    return (traced if is_dynamo_compiling() else eager).index_fill(input, dim, index, tensor, number, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_fill(input, dim, index, tensor, number, on_fault, finite)
 
 
 def index_fill_(
@@ -91,4 +96,5 @@ def index_fill_(
 ) -> Tensor:
     """`input.index_fill_`. A fault that is raised on the spot leaves `input` unchanged."""
     tensor, number = (value, None) if isinstance(value, TENSOR_LIKE) else (None, value)
-    return (traced if is_dynamo_compiling() else eager).index_fill_(input, dim, index, tensor, number, on_fault, finite)
+    ops = traced if is_dynamo_compiling() else eager
+    return ops.index_fill_(input, dim, index, tensor, number, on_fault, finite)

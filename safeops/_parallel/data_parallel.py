@@ -14,7 +14,7 @@ from safeops import _nested, _torch_internals, _watch
 from safeops._faults import place
 from safeops._faults.settings import Finite, OnFault, validated
 from safeops._parallel import replicas as running
-from safeops._parallel.gather import GATHER, Device, gather_from
+from safeops._parallel.gather import Device, gather_from
 from safeops._parallel.scatter import are_cpus, split_on_cpu, warn_if_out_of_step
 
 _Module = TypeVar("_Module", bound=Module)
@@ -98,7 +98,8 @@ class DataParallel(torch.nn.DataParallel[_Module]):
     def gather(self, outputs: Any, output_device: Device) -> Any:
         # A watch reports a non-finite output too, and knows where it was born.
         finite = "off" if _watch.is_watched(self.module) else self.finite
-        return gather_from(outputs, self._devices(), output_device, self.dim, GATHER.under(self.on_fault, finite))
+        options = validated(on_fault=self.on_fault, finite=finite)
+        return gather_from(outputs, self._devices(), output_device, self.dim, options)
 
     def _devices(self) -> list[torch.device]:
         kind = self.src_device_obj.type

@@ -31,7 +31,9 @@ def gather(
     return gather_from(outputs, None, target_device, dim, validated(on_fault=on_fault, finite=finite))
 
 
-def gather_from(outputs: Any, devices: Sequence[torch.device] | None, target: Device, dim: int, options: dict[str, str]) -> Any:
+def gather_from(
+    outputs: Any, devices: Sequence[torch.device] | None, target: Device, dim: int, options: dict[str, str]
+) -> Any:
     """`devices` are the replicas', for one that returns no tensor to tell by."""
     outputs = list(outputs)
     if not outputs:

@@ -34,7 +34,17 @@ def is_queued(tensor: Tensor) -> bool:
 class Probe:
     """What one tensor held at one moment. It is complete after the next wait."""
 
-    __slots__ = ("device", "dtype", "finding", "has_left", "largest", "may_be_mask", "shape", "suffix", "sequence_number")
+    __slots__ = (
+        "device",
+        "dtype",
+        "finding",
+        "has_left",
+        "largest",
+        "may_be_mask",
+        "sequence_number",
+        "shape",
+        "suffix",
+    )
 
     def __init__(self, values: Tensor, suffix: str, may_be_mask: bool) -> None:
         self.device, self.dtype, self.shape = values.device, values.dtype, values.shape

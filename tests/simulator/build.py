@@ -1,12 +1,9 @@
 """Builds the simulator: `python -m tests.simulator.build`."""
 
 import os
-import sysconfig
 from pathlib import Path
 
-from torch.utils.cpp_extension import library_paths
-
-from build_support.extension import CSRC, WARNINGS, binding_flags, sources
+from build_support.kernels import CSRC, WARNINGS, sources
 from build_support.ninja import Plan
 from build_support.toolkit import find_toolkit
 from tests.simulator import FOLDER, MODULE, program
@@ -32,14 +29,14 @@ def build():
     common += ["-Wno-unknown-pragmas", f"-I{CSRC}", f"-I{HERE}", f"-isystem{toolkit.include}"]
     plan = Plan(FOLDER)
 
-    def objects(variant, paths, *more):
+    def objects(variant, paths):
         flags, kernel_flags = _VARIANTS[variant]
         built = []
         for path in paths:
             as_cuda = ["-x", "c++", "-include", HERE / "intrinsics.h"] if path.suffix == ".cu" else []
             # These hold the host's own atomics and locks, and no kernel with a plain access.
-            has_kernels = as_cuda and path.name not in ("channel.cu", "run.cu", "tuning.cu")
-            command = [*common, *flags, *as_cuda, *(kernel_flags if has_kernels else []), *more]
+            has_kernels = as_cuda and path.name not in ("error_buffer.cu", "run.cu", "tuning.cu")
+            command = [*common, *flags, *as_cuda, *(kernel_flags if has_kernels else [])]
             built.append(plan.compile(command, path, f"{variant}/{path.name}.o"))
         return built
 
@@ -50,13 +47,8 @@ def build():
         for main in (HERE / "kernel_test.cpp", HERE / "planted_bugs.cu"):
             plan.link([CXX], [*base, *objects(variant, [main])], libraries, program(main.stem, variant).name)
 
-    flags = binding_flags("safeops_simulated", toolkit.release, [])
-    flags += [f"-DTORCH_EXTENSION_NAME={MODULE.stem}", f"-isystem{sysconfig.get_path('include')}"]
-    bindings = objects(
-        "module", [*sources("bindings/ops.cpp", "bindings/module.cpp"), HERE / "torch_device.cpp"], *flags
-    )
-    libraries = [*(f"-L{folder}" for folder in library_paths()), "-ltorch_cpu"]
-    plan.link([CXX, "-shared", "-Wl,-Bsymbolic"], [*objects("module", shared), *bindings], libraries, MODULE.name)
+    module = objects("module", [*shared, HERE / "accelerator.cpp"])
+    plan.link([CXX, "-shared", "-Wl,-Bsymbolic"], module, [], MODULE.name)
     plan.run()
 
 

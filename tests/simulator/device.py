@@ -1,21 +1,15 @@
-"""Puts the simulated GPU under safeops' real Python code. Its tensors are CPU tensors."""
+"""Puts the simulated GPU under safeops' real ops and runtime. Its tensors are CPU tensors."""
 
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import re
 import subprocess
 import types
-from unittest import mock
 
-import torch
-
-from safeops import _native
-from safeops._torch_internals import direct_caller
+from safeops._native import library
 from tests.simulator import MODULE
 
-RAW_OPS = ("gather_into", "scatter_into", "bag_into", "scan_values", "scan_indices")
 WAITS_AND_COPIES = ("cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaMemcpyAsync", "cudaMemsetAsync")
 
 
@@ -25,10 +19,8 @@ class Simulator:
     def __init__(self):
         if not MODULE.exists():
             raise RuntimeError("the simulator is not built: run `make simulator`")
-        spec = importlib.util.spec_from_file_location(MODULE.stem, MODULE)
-        self.module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.module)
         self._c = ctypes.CDLL(str(MODULE))
+        self._c.sim_accelerator.restype = ctypes.c_void_p
         self._c.sim_count.restype = ctypes.c_int64
         self._c.sim_profiled_atomics.restype = ctypes.c_int64
         self._c.sim_profiled_atomics_on_the_busiest_address.restype = ctypes.c_int64
@@ -43,9 +35,11 @@ class Simulator:
     def installed(self, device=1):
         self.device = device
         self._c.sim_place_tensors_on(device)
-        ops = {name: direct_caller(getattr(torch.ops.safeops_simulated, name)) for name in RAW_OPS}
-        with mock.patch.multiple(_native, library=self.module, **ops):
+        before = library.exchange_accelerator(self._c.sim_accelerator())
+        try:
             yield self
+        finally:
+            library.exchange_accelerator(before)
 
     def counts(self, *functions):
         return {function: self._c.sim_count(function.encode()) for function in functions}

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <random>
 
-#include "core/layout.h"
 #include "core/gpu.h"
+#include "core/layout.h"
 #include "cuda/tuning.h"
 #include "device_array.h"
 

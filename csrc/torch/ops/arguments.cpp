@@ -28,8 +28,8 @@ void require_tensors(const CheckConfig& check, std::initializer_list<Named> tens
   const Named& first = *tensors.begin();
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.defined()) continue;
-    TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided, From{check}, "safeops takes dense tensors, but '", name,
-                                "' has layout ", layout_name(tensor.layout()));
+    TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == at::kStrided, From{check}, "safeops takes dense tensors, but '",
+                                name, "' has layout ", layout_name(tensor.layout()));
     TORCH_CHECK(tensor.device() == first.tensor.device() || first.tensor.is_meta(), From{check},
                 "Expected all tensors to be on the same device, but '", name, "' is on ", tensor.device(), " and '",
                 first.name, "' is on ", first.tensor.device());
@@ -39,12 +39,13 @@ void require_tensors(const CheckConfig& check, std::initializer_list<Named> tens
 int64_t wrap_dim(int64_t dim, const Tensor& tensor) { return c10::maybe_wrap_dim(dim, tensor.dim()); }
 
 void require_index_dtype(const CheckConfig& check, const Named& index) {
-  TORCH_CHECK(has_index_dtype(index.tensor), From{check}, "Expected dtype int32 or int64 for ", index.name, ", but got ",
-              dtype_name(index.tensor));
+  TORCH_CHECK(has_index_dtype(index.tensor), From{check}, "Expected dtype int32 or int64 for ", index.name,
+              ", but got ", dtype_name(index.tensor));
 }
 
 void require_vector_index(const CheckConfig& check, const Tensor& index) {
-  TORCH_CHECK_INDEX(index.dim() <= 1, From{check}, "Index is supposed to be a vector, but has shape ", index.sym_sizes());
+  TORCH_CHECK_INDEX(index.dim() <= 1, From{check}, "Index is supposed to be a vector, but has shape ",
+                    index.sym_sizes());
   require_index_dtype(check, {"index", index});
 }
 

@@ -12,7 +12,8 @@ namespace {
 std::pair<int64_t, int64_t> bytes_in_storage(const Tensor& tensor) {
   int64_t last = 0;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
-  return {tensor.storage_offset() * tensor.element_size(), (tensor.storage_offset() + last + 1) * tensor.element_size()};
+  return {tensor.storage_offset() * tensor.element_size(),
+          (tensor.storage_offset() + last + 1) * tensor.element_size()};
 }
 
 }  // namespace

@@ -46,7 +46,8 @@ struct Bagged {
 
   // `rows`, one for each id, times the derivative of its bag by it.
   Tensor weighted(const Tensor& rows) const {
-    if (mode == BagMode::kSum) return is_scaled ? rows * scales.reshape(-1).masked_fill(bags < 0, 0).unsqueeze(1) : rows;
+    if (mode == BagMode::kSum)
+      return is_scaled ? rows * scales.reshape(-1).masked_fill(bags < 0, 0).unsqueeze(1) : rows;
     const Tensor sizes = reductions::term_counts(bags, out_shape, kRows, silent);
     return reductions::mean_of(rows, linear::gather(sizes, bags, kRows, silent));
   }
@@ -150,7 +151,8 @@ void require_scales(const Tensor& scales, const Tensor& ids, const Tensor& weigh
 
 Tensor checked_offsets(const Tensor& ids, const Tensor& offsets, bool include_last_offset, const CheckConfig& check) {
   if (ids.dim() == 2) {
-    TORCH_CHECK_VALUE(!offsets.defined(), From{check}, "if input is 2D, then offsets has to be None: each row is a bag");
+    TORCH_CHECK_VALUE(!offsets.defined(), From{check},
+                      "if input is 2D, then offsets has to be None: each row is a bag");
     return at::arange(0, ids.sym_numel(), ids.sym_size(1), ids.options().dtype(at::kLong));
   }
   TORCH_CHECK_VALUE(ids.dim() == 1, From{check}, "input has to be 1D or 2D Tensor, but has shape ", ids.sym_sizes());

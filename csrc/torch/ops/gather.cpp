@@ -45,7 +45,8 @@ Tensor gather(const CheckConfig& check, const Tensor& input, int64_t dim, const 
   return select(input, fits ? index : no_indices(index, input), {dim}, shape_of(index), sparse_grad, out, check);
 }
 
-Tensor index_select(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, const Tensor& out) {
+Tensor index_select(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
+                    const Tensor& out) {
   require_tensors(check, {{"input", input}, {"index", index}});
   dim = wrap_dim(dim, input);
   require_vector_index(check, index);
@@ -75,7 +76,8 @@ Tensor take_along_dim(const CheckConfig& check, const Tensor& input, const Tenso
   TORCH_CHECK(input.dim() == indices.dim(), From{check},
               "input and indices should have the same number of dimensions, but their shapes are ", input.sym_sizes(),
               " and ", indices.sym_sizes());
-  TORCH_CHECK_INDEX(input.dim() > 0, From{check}, "Dimension specified as ", *given_dim, " but tensor has no dimensions");
+  TORCH_CHECK_INDEX(input.dim() > 0, From{check}, "Dimension specified as ", *given_dim,
+                    " but tensor has no dimensions");
   const int64_t dim = wrap_dim(*given_dim, input);
   const Shape table_shape = shape_beside(input, indices, dim), index_shape = shape_beside(indices, input, dim);
   for (int64_t axis = 0; axis < input.dim(); ++axis) {
@@ -86,7 +88,8 @@ Tensor take_along_dim(const CheckConfig& check, const Tensor& input, const Tenso
                           .index_axes = broadcast_axes(indices, index_shape),
                           .table_axes = broadcast_axes(input, table_shape),
                           .wraps = true};
-  return select(broadcast(input, table_shape), broadcast(indices, index_shape), indexing, index_shape, false, out, check);
+  return select(broadcast(input, table_shape), broadcast(indices, index_shape), indexing, index_shape, false, out,
+                check);
 }
 
 Tensor take(const CheckConfig& check, const Tensor& input, const Tensor& index) {
@@ -99,14 +102,23 @@ Tensor index(const CheckConfig& check, const Tensor& input, const Indices& indic
 }
 
 const bool kDefined[] = {
-    define_public({"gather", "Tensor input, int dim, Tensor index, bool sparse_grad", {"gather", "index", "input"},
-                   "Tensor", "Tensor(a!)"},
+    define_public({"gather",
+                   "Tensor input, int dim, Tensor index, bool sparse_grad",
+                   {"gather", "index", "input"},
+                   "Tensor",
+                   "Tensor(a!)"},
                   gather),
-    define_public(
-        {"index_select", "Tensor input, int dim, Tensor index", {"index_select", "index", "input"}, "Tensor", "Tensor(a!)"},
-        index_select),
-    define_public({"take_along_dim", "Tensor input, Tensor indices, int? dim", {"take_along_dim", "indices", "input"},
-                   "Tensor", "Tensor(a!)"},
+    define_public({"index_select",
+                   "Tensor input, int dim, Tensor index",
+                   {"index_select", "index", "input"},
+                   "Tensor",
+                   "Tensor(a!)"},
+                  index_select),
+    define_public({"take_along_dim",
+                   "Tensor input, Tensor indices, int? dim",
+                   {"take_along_dim", "indices", "input"},
+                   "Tensor",
+                   "Tensor(a!)"},
                   take_along_dim),
     define_public({"take", "Tensor input, Tensor index", {"take", "index", "input"}}, take),
     define_public({"index", "Tensor input, Tensor?[] indices", {"index", {}, "input"}}, index),

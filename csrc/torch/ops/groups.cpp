@@ -71,7 +71,8 @@ Tensor Groups::mean(const Tensor& src, const Tensor& out) const {
 Tensor Groups::counts() const { return reductions::term_counts(index_, shape_, indexing_, check_); }
 
 Tensor Groups::limit(const Tensor& src, ScatterAction action, const Tensor& start) const {
-  const Tensor base = start.defined() ? without_derivative(start) : constant(reductions::identity(action, src), shape_, src);
+  const Tensor base =
+      start.defined() ? without_derivative(start) : constant(reductions::identity(action, src), shape_, src);
   return apply_update(base, update(without_derivative(src), action));
 }
 

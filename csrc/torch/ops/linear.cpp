@@ -65,7 +65,8 @@ class Scatter final : public Primitive {
   }
 };
 
-const Primitive& kGather = *new Gather("gather", "SafeopsGatherBackward", "Tensor table, Tensor index, bool sparse_grad");
+const Primitive& kGather =
+    *new Gather("gather", "SafeopsGatherBackward", "Tensor table, Tensor index, bool sparse_grad");
 const Primitive& kAccumulate = *new Accumulate("accumulate", "SafeopsAccumulateBackward",
                                                "Tensor source, Tensor index, SymInt[] shape, str action");
 const Primitive& kScatter = *new Scatter("scatter", "SafeopsScatterBackward",
@@ -82,7 +83,8 @@ Tensor Gather::compute(const Arguments& arguments) const {
 
 Tensors Gather::backward(const Tensor& grad, c10::ArrayRef<bool>, const Saved& saved) const {
   const Tensor& index = saved.tensors[0];
-  if (saved.extras[0].toBool()) return {sparse_gradient(grad, index, saved.shape, saved.indexing, saved.check), Tensor()};
+  if (saved.extras[0].toBool())
+    return {sparse_gradient(grad, index, saved.shape, saved.indexing, saved.check), Tensor()};
   return {accumulate(grad, index, saved.shape, ScatterAction::kSum, saved.indexing, saved.check), Tensor()};
 }
 

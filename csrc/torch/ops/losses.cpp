@@ -17,7 +17,8 @@ namespace safeops::ops::losses {
 namespace {
 
 int64_t parse_reduction(std::string_view name) {
-  if (name == "elementwise_mean") TORCH_WARN("reduction='elementwise_mean' is deprecated. Please use reduction='mean'.");
+  if (name == "elementwise_mean")
+    TORCH_WARN("reduction='elementwise_mean' is deprecated. Please use reduction='mean'.");
   if (name == "mean" || name == "elementwise_mean") return at::Reduction::Mean;
   TORCH_CHECK_VALUE(name == "sum" || name == "none", name, " is not a valid value for reduction");
   return name == "sum" ? at::Reduction::Sum : at::Reduction::None;
@@ -63,13 +64,15 @@ Tensor cross_entropy(const CheckConfig& check, const Tensor& input, const Tensor
 }
 
 const bool kDefined[] = {
+    define_public({"nll_loss",
+                   "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction",
+                   {"nll_loss", "target"}},
+                  nll_loss),
     define_public(
-        {"nll_loss", "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction", {"nll_loss", "target"}},
-        nll_loss),
-    define_public({"cross_entropy",
-                   "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction, float label_smoothing",
-                   {"cross_entropy", "target"}},
-                  cross_entropy),
+        {"cross_entropy",
+         "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction, float label_smoothing",
+         {"cross_entropy", "target"}},
+        cross_entropy),
 };
 
 }  // namespace

@@ -79,7 +79,8 @@ struct Combined {
   std::pair<Tensor, Tensor> partials_of_product(const Tensor& start) const {
     const Tensor is_zero_start = start == 0, is_zero_term = source == 0;
     const Tensor zeros = total(is_zero_start.to(at::kInt), is_zero_term.to(at::kInt));
-    const Tensor start_divisor = start.masked_fill(is_zero_start, 1), term_divisor = source.masked_fill(is_zero_term, 1);
+    const Tensor start_divisor = start.masked_fill(is_zero_start, 1),
+                 term_divisor = source.masked_fill(is_zero_term, 1);
     const Tensor of_nonzeros = combine(start_divisor, index, term_divisor, action, true, indexing, silent);
     // Always 0, but through it the product of a zero's fellow terms depends on a second zero.
     const Tensor of_zeros = total(start * is_zero_start, source * is_zero_term);
@@ -144,9 +145,9 @@ class Combine final : public Primitive {
     const auto& [tensors, extras, indexing, check] = arguments;
     const Tensor &base = tensors[0], &index = tensors[1];
     const ScatterAction action = action_in(extras[0]);
-    Tensor out = extras[1].toBool()
-                     ? kernels::copy_of(base)
-                     : start_afresh(base, is_reached(index, base.sym_sizes(), indexing, check), action, indexing, check);
+    Tensor out = extras[1].toBool() ? kernels::copy_of(base)
+                                    : start_afresh(base, is_reached(index, base.sym_sizes(), indexing, check), action,
+                                                   indexing, check);
     kernels::scatter(out, tensors[2], index, action, indexing, check);
     return out;
   }
@@ -195,7 +196,8 @@ Tensor first_winners(const Tensor& source, const Tensor& index, const Tensor& ex
   const Tensor places = at::arange(length, options).view(along_dim);
   const Tensor wins = source == linear::gather(without_derivative(extremes), index, indexing, silent);
   const Tensor none = at::full_like(extremes, length, options);
-  return combine(none, index, at::where(wins, places, length), ScatterAction::kMin, true, indexing, silent).to(at::kLong);
+  return combine(none, index, at::where(wins, places, length), ScatterAction::kMin, true, indexing, silent)
+      .to(at::kLong);
 }
 
 Tensor at_least_float32(const Tensor& tensor) {

@@ -76,7 +76,9 @@ const Primitive& kScanRange = *new ScanRange("scan_range", nullptr, "Tensor inde
 const Primitive& kSanitize = *new Sanitize("sanitize", nullptr, "Tensor index, SymInt size, bool ignores");
 const Primitive& kCheckGradient = *new CheckGradient("check_gradient", "SafeopsCheckGradientBackward", "Tensor result");
 
-Text name_or_input(std::string_view name) { return name.empty() || name == "input" ? "input" : Text(std::string(name)); }
+Text name_or_input(std::string_view name) {
+  return name.empty() || name == "input" ? "input" : Text(std::string(name));
+}
 
 void check_finite(const CheckConfig& check, const Tensor& tensor, std::string_view given_name) {
   const Text name = name_or_input(given_name);

@@ -67,7 +67,8 @@ Tensor scatter_add(const CheckConfig& check, Tensor input, int64_t dim, const Te
   return apply_update(input, by_element(input, dim, index, src, kSum, check), out);
 }
 
-Tensor scatter_add_(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, const Tensor& src) {
+Tensor scatter_add_(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
+                    const Tensor& src) {
   return apply_in_place(input, by_element(input, dim, index, src, kSum, check));
 }
 
@@ -75,8 +76,9 @@ ScatterAction action_for(std::string_view reduce, const Tensor& input, const Che
   const bool is_max = reduce == "amax" || reduce == "max", is_min = reduce == "amin" || reduce == "min";
   TORCH_CHECK(is_max || is_min || reduce == "sum" || reduce == "mean" || reduce == "prod", From{check},
               "reduce argument must be either sum, prod, mean, amax or amin, got ", reduce);
-  TORCH_CHECK_NOT_IMPLEMENTED(reduce == "mean" ? input.scalar_type() != at::kBool : !(is_max || is_min) || !input.is_complex(),
-                              From{check}, reduce, " is not implemented for ", dtype_name(input));
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      reduce == "mean" ? input.scalar_type() != at::kBool : !(is_max || is_min) || !input.is_complex(), From{check},
+      reduce, " is not implemented for ", dtype_name(input));
   if (reduce == "mean") return reductions::sum_for_mean(input);
   return is_max ? kMax : is_min ? kMin : reduce == "sum" ? kSum : kProduct;
 }
@@ -103,8 +105,8 @@ Tensor overwrite_with_counts(const Tensor& input, const Update& update, bool is_
   return overwrite(update.check, input, result, {update.index, update.source});
 }
 
-Tensor scatter_reduce(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, const Tensor& src,
-                      std::string_view reduce, bool include_self, const Tensor& out) {
+Tensor scatter_reduce(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
+                      const Tensor& src, std::string_view reduce, bool include_self, const Tensor& out) {
   const Update update = by_element(input, dim, index, src, action_for(reduce, input, check), check);
   if (include_self && reduce != "mean") return apply_update(input, update, out);
   if (out.defined()) prepare_out(check, out, input.sym_sizes(), input, {index, src});
@@ -151,8 +153,8 @@ Tensor index_reduce_(const CheckConfig& check, const Tensor& input, int64_t dim,
 
 Tensor one_hot(const CheckConfig& check, const Tensor& input, SymInt classes) {
   require_tensors(check, {{"input", input}});
-  TORCH_CHECK(input.scalar_type() == at::kLong, "one_hot is only applicable to index tensor of type LongTensor, but got ",
-              dtype_name(input));
+  TORCH_CHECK(input.scalar_type() == at::kLong,
+              "one_hot is only applicable to index tensor of type LongTensor, but got ", dtype_name(input));
   TORCH_CHECK(classes > 0 || !is_empty(input), From{check}, "Can not infer total number of classes from empty tensor");
   TORCH_CHECK(classes >= -1, From{check}, "num_classes must be positive, or -1 to infer it, but is ", classes);
   Shape shape = shape_of(input);
@@ -172,22 +174,25 @@ const bool kDefined[] = {
     define_public({"scatter_", "Tensor(a!) input, int dim, Tensor index, Tensor? src, Scalar? value, str? reduce",
                    kScatter, "Tensor(a!)"},
                   scatter_),
-    define_public({"scatter_add", "Tensor input, int dim, Tensor index, Tensor src", kScatterAdd, "Tensor", "Tensor(a!)"},
-                  scatter_add),
+    define_public(
+        {"scatter_add", "Tensor input, int dim, Tensor index, Tensor src", kScatterAdd, "Tensor", "Tensor(a!)"},
+        scatter_add),
     define_public({"scatter_add_", "Tensor(a!) input, int dim, Tensor index, Tensor src", kScatterAdd, "Tensor(a!)"},
                   scatter_add_),
     define_public({"scatter_reduce", "Tensor input, int dim, Tensor index, Tensor src, str reduce, bool include_self",
                    kScatterReduce, "Tensor", "Tensor(a!)"},
                   scatter_reduce),
-    define_public({"scatter_reduce_", "Tensor(a!) input, int dim, Tensor index, Tensor src, str reduce, bool include_self",
-                   kScatterReduce, "Tensor(a!)"},
-                  scatter_reduce_),
     define_public(
-        {"index_reduce", "Tensor input, int dim, Tensor index, Tensor source, str reduce, bool include_self", kIndexReduce},
-        index_reduce),
-    define_public({"index_reduce_", "Tensor(a!) input, int dim, Tensor index, Tensor source, str reduce, bool include_self",
-                   kIndexReduce, "Tensor(a!)"},
-                  index_reduce_),
+        {"scatter_reduce_", "Tensor(a!) input, int dim, Tensor index, Tensor src, str reduce, bool include_self",
+         kScatterReduce, "Tensor(a!)"},
+        scatter_reduce_),
+    define_public({"index_reduce", "Tensor input, int dim, Tensor index, Tensor source, str reduce, bool include_self",
+                   kIndexReduce},
+                  index_reduce),
+    define_public(
+        {"index_reduce_", "Tensor(a!) input, int dim, Tensor index, Tensor source, str reduce, bool include_self",
+         kIndexReduce, "Tensor(a!)"},
+        index_reduce_),
     define_public({"one_hot", "Tensor input, SymInt num_classes", {"one_hot", "input"}}, one_hot),
 };
 

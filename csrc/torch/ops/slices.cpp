@@ -38,7 +38,8 @@ Shape slice_shape(const Tensor& tensor, int64_t dim) {
 
 std::string count_mismatch(const Tensor& index, const Tensor& source, int64_t dim, const CheckConfig& check) {
   return c10::str(From{check}, "Number of indices (", index.sym_numel(),
-                  ") should be equal to source.size(dim), but source has shape ", source.sym_sizes(), " and dim is ", dim);
+                  ") should be equal to source.size(dim), but source has shape ", source.sym_sizes(), " and dim is ",
+                  dim);
 }
 
 Update addition(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source, const Scalar& alpha,
@@ -57,7 +58,9 @@ Update copying(const Tensor& input, int64_t dim, const Tensor& index, const Tens
   dim = checked_dim(input, dim, index, source, check);
   TORCH_CHECK(index.scalar_type() == at::kLong, From{check}, "Expected a long tensor for index, but got ",
               dtype_name(index));
-  const auto shapes = [&] { return c10::str("self has shape ", input.sym_sizes(), " and source ", source.sym_sizes()); };
+  const auto shapes = [&] {
+    return c10::str("self has shape ", input.sym_sizes(), " and source ", source.sym_sizes());
+  };
   TORCH_CHECK_INDEX(input.dim() == 0 || source.dim() == 0 || input.dim() == source.dim(), From{check},
                     "When source and destination are not scalars, their dimensionality must match; ", shapes());
   TORCH_CHECK(slice_shape(input, dim) == slice_shape(source, dim), From{check},
@@ -99,7 +102,8 @@ Tensor filled_with_tensor(const Tensor& input, int64_t dim, const Tensor& index,
   const Tensor is_filled = apply_update(blank, filling(blank, dim, index, true, check));
   const Tensor converted = value.to(input.device(), input.scalar_type());
   if (!is_empty(index)) scan::require_finite(converted, check.named({}, "value"));
-  return at::where(input.dim() > 0 ? is_filled : is_filled.squeeze(0), scan::with_checked_gradient(converted, check), input);
+  return at::where(input.dim() > 0 ? is_filled : is_filled.squeeze(0), scan::with_checked_gradient(converted, check),
+                   input);
 }
 
 Tensor index_add(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
@@ -129,25 +133,28 @@ Tensor index_fill(const CheckConfig& check, const Tensor& input, int64_t dim, co
   return apply_update(input, filling(input, dim, index, value, check));
 }
 
-Tensor index_fill_(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, const Tensor& tensor,
-                   const std::optional<Scalar>& value) {
+Tensor index_fill_(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
+                   const Tensor& tensor, const std::optional<Scalar>& value) {
   if (tensor.defined()) return overwrite(check, input, filled_with_tensor(input, dim, index, tensor, check), index);
   return apply_in_place(input, filling(input, dim, index, value, check));
 }
 
-const CheckConfig kAdd{"index_add", "index", "source"}, kCopy{"index_copy", "index", "source"}, kFill{"index_fill", "index"};
+const CheckConfig kAdd{"index_add", "index", "source"}, kCopy{"index_copy", "index", "source"},
+    kFill{"index_fill", "index"};
 
 const bool kDefined[] = {
     define_public(
         {"index_add", "Tensor input, int dim, Tensor index, Tensor source, Scalar alpha", kAdd, "Tensor", "Tensor(a!)"},
         index_add),
-    define_public({"index_add_", "Tensor(a!) input, int dim, Tensor index, Tensor source, Scalar alpha", kAdd, "Tensor(a!)"},
-                  index_add_),
+    define_public(
+        {"index_add_", "Tensor(a!) input, int dim, Tensor index, Tensor source, Scalar alpha", kAdd, "Tensor(a!)"},
+        index_add_),
     define_public({"index_copy", "Tensor input, int dim, Tensor index, Tensor source", kCopy, "Tensor", "Tensor(a!)"},
                   index_copy),
     define_public({"index_copy_", "Tensor(a!) input, int dim, Tensor index, Tensor source", kCopy, "Tensor(a!)"},
                   index_copy_),
-    define_public({"index_fill", "Tensor input, int dim, Tensor index, Tensor? tensor, Scalar? value", kFill}, index_fill),
+    define_public({"index_fill", "Tensor input, int dim, Tensor index, Tensor? tensor, Scalar? value", kFill},
+                  index_fill),
     define_public(
         {"index_fill_", "Tensor(a!) input, int dim, Tensor index, Tensor? tensor, Scalar? value", kFill, "Tensor(a!)"},
         index_fill_),

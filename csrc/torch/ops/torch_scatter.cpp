@@ -18,8 +18,8 @@ constexpr double kInfinity = INFINITY;
 Tensor scatter(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size,
                std::string_view reduce, const Tensor& out) {
   const bool is_extreme = reduce == "min" || reduce == "max";
-  TORCH_CHECK_VALUE(is_extreme || reduce == "sum" || reduce == "add" || reduce == "mul" || reduce == "mean", From{check},
-                    "reduce must be sum, add, mul, mean, min or max, but is '", reduce, "'");
+  TORCH_CHECK_VALUE(is_extreme || reduce == "sum" || reduce == "add" || reduce == "mul" || reduce == "mean",
+                    From{check}, "reduce must be sum, add, mul, mean, min or max, but is '", reduce, "'");
   const Groups groups(src, index, dim, out, size, check);
   if (is_extreme) {
     return std::get<0>(groups.extreme(src, reduce == "min" ? ScatterAction::kMin : ScatterAction::kMax, out, false));
@@ -27,15 +27,18 @@ Tensor scatter(const CheckConfig& check, const Tensor& src, const Tensor& index,
   return reduce == "mul" ? groups.product(src, out) : reduce == "mean" ? groups.mean(src, out) : groups.sum(src, out);
 }
 
-Tensor sum(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size, const Tensor& out) {
+Tensor sum(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size,
+           const Tensor& out) {
   return Groups(src, index, dim, out, size, check).sum(src, out);
 }
 
-Tensor mul(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size, const Tensor& out) {
+Tensor mul(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size,
+           const Tensor& out) {
   return Groups(src, index, dim, out, size, check).product(src, out);
 }
 
-Tensor mean(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size, const Tensor& out) {
+Tensor mean(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size,
+            const Tensor& out) {
   return Groups(src, index, dim, out, size, check).mean(src, out);
 }
 
@@ -76,7 +79,8 @@ Tensor softmax(const CheckConfig& check, const Tensor& src, const Tensor& index,
   return (exponentials / centred.total_of_its_group(exponentials, kInfinity)).to(src.scalar_type());
 }
 
-Tensor log_softmax(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size, double eps) {
+Tensor log_softmax(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size,
+                   double eps) {
   const Centred centred(src, Groups(src, index, dim, {}, size, check), check);
   const Tensor result = centred.values - (centred.total_of_its_group(centred.values.exp(), 1) + eps).log();
   return checked_output(result.to(src.scalar_type()), centred.values, check);
@@ -93,8 +97,8 @@ Tensor logsumexp(const CheckConfig& check, const Tensor& src, const Tensor& inde
   return out.defined() ? write_back(out, result) : result;
 }
 
-Tensor deviation(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size, bool unbiased,
-                 const Tensor& out) {
+Tensor deviation(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size,
+                 bool unbiased, const Tensor& out) {
   const Groups checked(src, index, dim, out, size, check), groups = checked.silent();
   const Tensor wide = reductions::at_least_float32(src), counts = groups.counts().clamp_min(1).to(wide.scalar_type());
   const Tensor means = checked.sum(wide) / counts;
@@ -103,7 +107,8 @@ Tensor deviation(const CheckConfig& check, const Tensor& src, const Tensor& inde
   const Tensor degrees = unbiased ? (counts - 1).clamp_min(1) : counts;
   const Tensor is_flat = squares == 0;  // where the root's gradient would be NaN
   const Tensor deviations = (squares.masked_fill(is_flat, 1) / (degrees + 1e-6)).sqrt().masked_fill(is_flat, 0);
-  const Tensor result = checked_output(deviations.to((src.is_floating_point() ? src : wide).scalar_type()), means, check);
+  const Tensor result =
+      checked_output(deviations.to((src.is_floating_point() ? src : wide).scalar_type()), means, check);
   if (out.defined()) write_back(out, squares);
   return result;
 }

@@ -25,7 +25,9 @@ class Parameter {
 
   // False if the value is not of an everyday type.
   bool push(PyObject* value, torch::jit::Stack& stack, HeldTensors& held) {
-    const auto push = [&](auto&& converted) { return stack.emplace_back(std::forward<decltype(converted)>(converted)), true; };
+    const auto push = [&](auto&& converted) {
+      return stack.emplace_back(std::forward<decltype(converted)>(converted)), true;
+    };
     if (value == Py_None) return is_optional_ && push(c10::IValue());
     switch (kind_) {
       case c10::TypeKind::TensorType:
@@ -83,7 +85,8 @@ class Entry {
         op_(*c10::Dispatcher::singleton().findSchema({"safeops::" + name_, "checked"})),
         op_with_out_(c10::Dispatcher::singleton().findSchema({"safeops::" + name_, "checked_out"})),
         otherwise_(std::move(otherwise)),
-        definition_{name_.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&call)), METH_FASTCALL, nullptr} {
+        definition_{name_.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&call)), METH_FASTCALL,
+                    nullptr} {
     for (const c10::Argument& argument : op_with_out_.value_or(op_).schema().arguments()) {
       if (argument.name() != "call_site") parameters_.emplace_back(argument);
     }

@@ -46,7 +46,9 @@ void def_call(py::module_& module, const char* name, Result (*function)(Paramete
 }
 
 // The kernels read memory as it is.
-Tensor materialized(const Tensor& tensor) { return tensor.is_conj() || tensor.is_neg() ? tensor.resolve_conj().resolve_neg() : tensor; }
+Tensor materialized(const Tensor& tensor) {
+  return tensor.is_conj() || tensor.is_neg() ? tensor.resolve_conj().resolve_neg() : tensor;
+}
 
 void scan_values(const Tensor& values, const CheckConfig& check, const std::string& operands) {
   ops::kernels::scan_values(materialized(values), check, operands);
@@ -91,8 +93,10 @@ Tensor reduce_bags(const Tensor& weight, const Tensor& ids, const Tensor& offset
                    bool sparse, const std::optional<Tensor>& scales, bool include_last_offset,
                    std::optional<int64_t> padding_idx, const std::vector<int64_t>& reported_shape,
                    const CheckConfig& check) {
-  const ops::bags::Options options{std::nullopt, 2, by_frequency, c10::ArrayRef(ops::kBagModeNames).at(mode), sparse,
-                                   include_last_offset, padding_idx, c10::fromIntArrayRefSlow(reported_shape)};
+  const ops::bags::Options options{std::nullopt, 2,
+                                   by_frequency, c10::ArrayRef(ops::kBagModeNames).at(mode),
+                                   sparse,       include_last_offset,
+                                   padding_idx,  c10::fromIntArrayRefSlow(reported_shape)};
   return ops::bags::reduce(ids, weight, offsets, scales.value_or(Tensor()), options, check);
 }
 

@@ -120,7 +120,8 @@ void bind_host(py::module_& module) {
   module.def("remembered_contexts", &runtime::remembered_contexts);
   const runtime::SlotLimits limits;
   module.def(
-      "reset_slots", [](int slots, size_t contexts) { runtime::reset_slots({std::min(slots, kDeferredSlots), contexts}); },
+      "reset_slots",
+      [](int slots, size_t contexts) { runtime::reset_slots({std::min(slots, kDeferredSlots), contexts}); },
       py::arg("slots") = limits.slots, py::arg("contexts") = limits.contexts);
 
   module.attr("BAD_OFFSET") = int{kBadOffset};
@@ -146,14 +147,14 @@ Spec parse_spec(const std::string& text) {
     const auto axes = [&](const char* name) { return indexing[name].cast<std::string>(); };
     const auto option = [&](const char* name) { return check[name].cast<std::optional<std::string>>(); };
     const py::object place = check["place"];
-    return Spec{{integer("dim"), integer("batch_dims"), integer("skipped"), axes("index_axes"), axes("table_axes"),
-                 axes("dense_axes"), indexing["wraps"].cast<bool>(), integer("span")},
-                {python::to_text(check["op"]), python::to_text(check["index_name"]),
-                 python::to_text(check["value_name"]), parse_options(option("on_fault"), option("finite")),
-                 option("phase") == "backward",
-                 place.is_none() ? runtime::Place{}
-                                 : runtime::Place{python::to_text(json.attr("dumps")(place)),
-                                                  py::list(place)[3].cast<bool>()}}};
+    return Spec{
+        {integer("dim"), integer("batch_dims"), integer("skipped"), axes("index_axes"), axes("table_axes"),
+         axes("dense_axes"), indexing["wraps"].cast<bool>(), integer("span")},
+        {python::to_text(check["op"]), python::to_text(check["index_name"]), python::to_text(check["value_name"]),
+         parse_options(option("on_fault"), option("finite")), option("phase") == "backward",
+         place.is_none()
+             ? runtime::Place{}
+             : runtime::Place{python::to_text(json.attr("dumps")(place)), py::list(place)[3].cast<bool>()}}};
   });
 }
 

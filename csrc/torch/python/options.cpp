@@ -29,7 +29,9 @@ void bind_field(py::class_<runtime::Interception>& interception, const char* nam
 
 void bind_options(py::module_& module) {
   const py::handle self = module;
-  const auto names = [](const auto& choices) { return py::tuple(py::cast(c10::ArrayRef<std::string_view>(choices).vec())); };
+  const auto names = [](const auto& choices) {
+    return py::tuple(py::cast(c10::ArrayRef<std::string_view>(choices).vec()));
+  };
   module.attr("OPTION_CHOICES") =
       py::dict(py::arg("on_fault") = names(runtime::kOnFaultNames), py::arg("finite") = names(runtime::kFiniteNames));
   publish_options(module);
@@ -53,7 +55,8 @@ void bind_options(py::module_& module) {
   });
   module.def("set_collect_depth", &runtime::set_collect_depth);
   module.def("destination_of_call", [](std::string_view mode) { return destination_of(mode, runtime::Finder::kCall); });
-  module.def("destination_of_watch", [](std::string_view mode) { return destination_of(mode, runtime::Finder::kWatch); });
+  module.def("destination_of_watch",
+             [](std::string_view mode) { return destination_of(mode, runtime::Finder::kWatch); });
 
   // The one instance stands for the state of whichever thread asks.
   py::class_<runtime::Interception> interception(module, "Interception", py::module_local());
