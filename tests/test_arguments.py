@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import safeops
-from safeops import _native
 from tests.support import INF, assert_equal, stock
 
 # Each is evaluated with `m` as stock and then as safeops. x is 3 x 4, i is 2 x 2, v is 2 and e is empty.
@@ -239,27 +238,3 @@ def test_too_many_elements_are_refused(device):
     index = torch.zeros((), dtype=torch.long, device=device).expand(2**41)
     with pytest.raises(RuntimeError, match=r"at most 2\^40"):
         safeops.scatter(torch.zeros(1, device=device), 0, index, 1.0)
-
-
-@pytest.mark.parametrize(
-    ("dense_shape", "dense_dtype", "index_dtype", "dim", "batch_dims"),
-    [
-        ((2, 5), torch.float32, torch.int64, 0, 0),
-        ((3, 4), torch.float32, torch.int64, 0, 0),
-        ((8,), torch.float32, torch.int64, 0, 0),
-        ((2, 4), torch.float16, torch.int64, 0, 0),
-        ((2, 4), torch.float32, torch.int16, 0, 0),
-        ((2, 4), torch.float32, torch.int64, 2, 0),
-        ((2, 4), torch.float32, torch.int64, -1, 0),
-        ((2, 4), torch.float32, torch.int64, 0, 1),
-        ((2, 4), torch.float32, torch.int64, 0, -1),
-        ((2, 4), torch.float32, torch.int64, 0, -2),
-    ],
-)
-def test_raw_ops_trust_nothing(dense_shape, dense_dtype, index_dtype, dim, batch_dims, device):
-    table, index = torch.zeros(3, 4, device=device), torch.zeros(2, dtype=index_dtype, device=device)
-    dense = torch.zeros(dense_shape, dtype=dense_dtype, device=device)
-    with pytest.raises(RuntimeError, match="safeops: "):
-        _native.gather_into(dense, table, index, dim, batch_dims, -1, 0, 0)
-    with pytest.raises(RuntimeError, match="safeops: "):
-        _native.scatter_into(table, dense, index, None, dim, batch_dims, -1, _native.library.SUM, 0, None)

@@ -45,6 +45,39 @@ def test_raise_is_one_launch_and_one_wait(sim):
     assert calls_during(sim, safeops.embedding(torch.tensor([1]), table).sum().backward, *WAITS_AND_COPIES) == {}
 
 
+@every_case
+@pytest.mark.parametrize("finite", ["auto", "nan", "all", "off"])
+def test_raise_waits_once_for_each_call(case, finite, sim):
+    inputs, calls = case.inputs("cpu", requires_grad=True), 2 if case.name == "check_finite" and finite != "off" else 1
+    waits = calls_during(sim, lambda: case.call(safeops, *inputs, finite=finite), *WAITS_AND_COPIES)
+    assert waits == {"cudaStreamSynchronize": calls}
+
+
+@pytest.mark.parametrize("op", [safeops.embedding, safeops.embedding_bag])
+@pytest.mark.parametrize("finite", ["auto", "nan"])
+def test_max_norm_waits_once(op, finite, sim):
+    def call():
+        op(torch.tensor([[0, 1]]), torch.ones(3, 2), max_norm=1.0, finite=finite)
+
+    assert calls_during(sim, call, *WAITS_AND_COPIES) == {"cudaStreamSynchronize": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("bad", [0, 1])
+def test_no_launch_writes_after_an_earlier_one_faulted(dtype, accumulate, bad, sim):
+    table, indices = torch.zeros(3, 3, dtype=dtype), [torch.tensor([0, 1]), torch.tensor([2, 1])]
+    indices[bad][1] = 7
+    fault = fault_of(safeops.index_put_, table, indices, torch.ones(2, dtype=dtype), accumulate)
+    assert (*fields(fault, "argument", "repeats"), table.any(), table._version) == (f"indices[{bad}]", 0, False, 0)
+
+
+def test_a_fault_comes_before_a_later_refusal_of_the_same_call(sim):
+    indices = torch.tensor([0, 7]), torch.tensor([0, 1])
+    assert fault_of(safeops.index_put, torch.zeros(3, 3), indices, torch.ones(5)).value == 7
+    assert look_up([1], "cpu").tolist() == [[1, 1]]
+
+
 def test_a_step_waits_once_and_only_for_deferred_checks(sim):
     step = torch.optim.SGD([torch.ones(1, requires_grad=True)]).step
     for device in (0, 1):

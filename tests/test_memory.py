@@ -35,8 +35,8 @@ def test_no_objects_are_retained(mode, is_bad, device, request):
 
 @pytest.mark.parametrize("ids", [[0, 1], [0, 7]], ids=["clean", "fault"])
 @pytest.mark.usefixtures("deterministic")  # for a workspace
-def test_the_raw_ops_give_back_every_handle(ids, device):
-    """Across the stable ABI a kernel owns its arguments, so one that is not released lives for good."""
+def test_the_ops_give_back_every_reference(ids, device):
+    """A reference that C++ does not release keeps its tensor for good."""
     ids, offsets = torch.tensor(ids, device=device), torch.tensor([0], device=device)
     table, rows, scales = (torch.zeros(shape, device=device) for shape in [(3, 2), (2, 2), (2,)])
     tensors = ids, offsets, table, rows, scales
@@ -48,7 +48,7 @@ def test_the_raw_ops_give_back_every_handle(ids, device):
         safeops.nll_loss(rows, ids)
         safeops.check_finite(table)
     with pytest.raises(RuntimeError, match="safeops: "):
-        torch.ops.safeops.bag_into(rows, table, ids, offsets, table, -1, 0, 0)
+        safeops.check_finite(scales[:1].expand(2**41))
     assert [(tensor._use_count(), sys.getrefcount(tensor)) for tensor in tensors] == before
 
 

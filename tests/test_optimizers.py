@@ -8,7 +8,7 @@ import torch
 from torch.optim import LBFGS, SGD, AdamW
 
 import safeops
-from tests.support import NAN, assert_equal
+from tests.support import NAN, assert_equal, run_script
 
 OPTIMIZERS = {
     "sgd": partial(SGD, lr=0.1, momentum=0.9),
@@ -138,6 +138,72 @@ def test_an_optimizer_that_moves_before_its_closure(device):
     with pytest.raises(safeops.OutOfBoundsError):
         optimizer.step(lambda: backward(model, optimizer, BAD))
     assert_equal(model.weight.detach(), before)
+
+
+class Takes(SGD):
+    def step(self, model, closure=None):
+        return model, closure
+
+
+class PassesOn(SGD):
+    def step(self, *args, **kwargs):
+        return super().step(*args, **kwargs)
+
+
+class Counted:
+    def __init__(self, function=lambda: None):
+        self.function, self.calls = function, 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.function()
+
+
+def test_only_a_closure_is_wrapped_and_it_keeps_its_attributes():
+    model, closure = safeops.nn.Embedding(3, 4, on_fault="defer"), Counted()
+    received, guarded = Takes(model.parameters()).step(model, closure)
+    guarded()
+    guarded.label = "set by the step"
+    assert (received, guarded.calls, closure.label) == (model, 1, "set by the step")
+
+
+@pytest.mark.parametrize("kind", [Takes, PassesOn])
+def test_a_closure_is_found_by_its_name(kind, device):
+    model = safeops.nn.Embedding(3, 4, device=device, on_fault="defer")
+    optimizer = kind(model.parameters())
+    closure = Counted(lambda: backward(model, optimizer, BAD))
+    with pytest.raises(safeops.OutOfBoundsError):
+        optimizer.step(model, closure)[1]() if kind is Takes else optimizer.step(closure)
+    assert model.weight.grad is None
+
+
+def test_the_first_deferred_call_of_a_process_is_in_a_closure():
+    result = run_script("""
+        import safeops, torch
+
+        class Shows(torch.optim.SGD):
+            def step(self, closure):
+                print(closure is bad)
+                return super().step(closure)
+
+        def bad():
+            weight.sum().backward()
+            safeops.embedding(torch.tensor([9]), weight, on_fault="defer").sum().backward()
+
+        weight = torch.zeros(3, 1, requires_grad=True)
+        optimizer = Shows([weight], lr=1)
+        for _ in range(2):
+            try:
+                optimizer.step(bad)
+            except safeops.OutOfBoundsError as fault:
+                print(fault.value, weight.any().item(), weight.grad)
+        bad()
+        try:
+            safeops.check()
+        except safeops.OutOfBoundsError:
+            print("deferred")
+    """)
+    assert result.stdout.splitlines() == ["True", "9 False None", "False", "9 False None", "deferred"], result.stderr
 
 
 def test_a_scaler_that_skips_the_step_still_raises(device):

@@ -102,6 +102,51 @@ def test_a_stored_exported_op_runs():
     assert fields(fault, "value", "call_site") == (7, ("train.py", 1))
 
 
+def test_a_stored_exported_program_runs():
+    """It holds every primitive, and comes from the oldest torch."""
+    program = torch.export.load(STORED / "program.pt2").module()
+    ids, table = torch.tensor([3, 1, 1]), torch.arange(12.0).view(4, 3).requires_grad_()
+    sums = table.index_add(0, ids, table[ids], alpha=2)
+    largest = sums.scatter_reduce(0, ids[:, None].expand(-1, 3), 4 * table[ids], "amax")
+    scores = largest[ids] @ sums.t() / 100 + stock.one_hot(ids, 4)
+    expected, actual = stock.cross_entropy(scores, ids) + largest[ids].mean(0).sum(), program(ids)
+    gradients = torch.autograd.grad(actual, program.table.weight), torch.autograd.grad(expected, table)
+    torch.testing.assert_close((actual, gradients[0]), (expected, gradients[1]))
+    fault = fault_of(program, torch.tensor([3, 4, 1]))
+    assert fields(fault, "position", "value", "module", "call_site") == ((1,), 4, "table", ("train.py", 7))
+
+
+def test_the_schemas_that_programs_store():
+    schemas = [str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("safeops::")]
+    assert sorted(schemas) == (STORED / "schemas.txt").read_text().splitlines()
+
+
+def test_importing_patches_nothing():
+    result = run_script("""
+        import sys, torch, torch.fx, torch.utils.data
+
+        def everything():
+            modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "torch"]
+            found = {(module, name): value for module in modules for name, value in list(vars(module).items())}
+            for cls in [value for value in found.values() if issubclass(type(value), type)]:
+                found |= {(cls, name): value for name, value in vars(cls).items()}
+            return {key: value for key, value in found.items() if hasattr(type(value), "__call__")}
+
+        def patched():
+            now = everything()
+            return sorted({name for (owner, name), value in before.items() if now[owner, name] is not value})
+
+        before = everything()
+        import safeops
+        safeops.embedding(torch.tensor([1]), torch.ones(3, 2))
+        print(patched())
+        safeops.configure(on_fault="defer")
+        safeops.OutOfBoundsError()
+        print(patched())
+    """)
+    assert result.stdout.splitlines() == ["[]", "['__init__', 'reraise', 'step']"], result.stderr
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_docs_links_and_code(page):
     text = page.read_text()

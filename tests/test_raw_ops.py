@@ -4,90 +4,73 @@ import itertools
 import json
 import random
 import re
+from functools import partial
 
 import pytest
 import torch
-from safeops._ops.indexing import BY_ELEMENT, Indexing
 
 import safeops
-from safeops import _native
-from safeops._faults.settings import Check
+from safeops._faults.indexing import BY_ELEMENT, Indexing
 from tests.cases import every_case
 
-C = _native.library
-
-# For each raw op, arguments that fit. F makes floats, and L int64.
+# For some primitives, arguments that fit, of which `dim` and `batch_dims` go into the spec. F makes floats, and L int64.
 VALID = {
-    "gather_into": "out=F(2, 4), table=F(3, 4), index=L(2), dim=0, batch_dims=0, skipped=-1, flags=CHECKS, route=0",
-    "scatter_into": "table=F(3, 4), source=F(2, 4), index=L(2), alpha=None, dim=0, batch_dims=0, skipped=-1, "
-    "flags=C.SUM | CHECKS, route=0, workspace=None",
-    "bag_into": "out=F(2, 4), table=F(3, 4), ids=L(5), offsets=L(2), scales=None, skipped=-1, flags=C.SUM | CHECKS, "
-    "route=0",
-    "scan_values": "values=F(3), flags=CHECKS, route=0",
-    "scan_indices": "indices=L(2, 3), copy=L(2, 3), low=0, size=3, skipped=-1, flags=CHECKS, route=0",
+    "gather": "table=F(3, 4), index=L(2), sparse_grad=False, dim=0, batch_dims=0",
+    "scatter": "base=F(3, 4), index=L(2), source=F(2, 4), action='sum', alpha=1, dim=0, batch_dims=0",
+    "embedding_bag": "table=F(3, 4), ids=L(5), offsets=L(2), scales=F(5), mode='sum', is_scaled=True, "
+    "include_last_offset=False, by_frequency=False, sparse=False, dim=0, batch_dims=0",
+    "scan_finite": "values=F(3), dim=0, batch_dims=0",
+    "sanitize": "index=L(2, 3), size=3, ignores=False, dim=0, batch_dims=0",
 }
 
-# op; changes to its valid arguments; the refusal
+# op; changes to its valid arguments; the refusal. tests/simulator/kernel_test.cpp has those that only C++ can reach.
 WRONG = """
-gather_into; out=F(2, 5); wrong shape
-gather_into; out=F(3, 4); wrong shape
-gather_into; out=F(8); wrong rank
-gather_into; out=F(2, 4).half(); same dtype
-gather_into; index=L(2).short(); int32 or int64
-gather_into; index=F(2).double(); int32 or int64
-gather_into; dim=2; dim is out of range
-gather_into; dim=-1; dim is out of range
-gather_into; dim=2**32; dim is out of range
-gather_into; table=F(), out=F(); dim is out of range
-gather_into; batch_dims=1; batch_dims
-gather_into; batch_dims=-2; batch_dims
-gather_into; batch_dims=2**32; batch_dims
-gather_into; dim=1, batch_dims=1, index=L(2, 2), out=F(3, 2); wrong shape
-gather_into; batch_dims=BY_ELEMENT; same rank
-gather_into; batch_dims=BY_ELEMENT, index=L(2, 3); shape of the values
-gather_into; batch_dims=BY_ELEMENT, index=L(2, 5), out=F(2, 5); index is larger
-gather_into; out=shrunk(F(2, 4)); larger than its storage
-gather_into; index=shrunk(L(3)[1:]); larger than its storage
-gather_into; table=F(0).as_strided((0, 4), (1, 2**61)); at most 2^56
-scatter_into; source=F(2, 5); wrong shape
-scatter_into; source=F(2, 4).double(); same dtype
-scatter_into; table=shrunk(F(3, 4)); larger than its storage
-scatter_into; batch_dims=BY_ELEMENT, index=L(2, 5), source=F(2, 5); index is larger
-scatter_into; flags=-1; no such action
-scatter_into; flags=C.MIN + C.ASSIGN; no such action
-scatter_into; alpha=torch.ones(2); alpha must be
-scatter_into; alpha=torch.ones(()).half(); alpha must be
-scatter_into; table=F(3, 4).cfloat(), source=F(2, 4).cfloat(), flags=C.MAX; no order
-scatter_into; table=F(3, 4).to(FLOAT8), source=F(2, 4).to(FLOAT8), flags=C.MAX; not summed
-scatter_into; table=F(1, 4).expand(2**41, 4); destination can have at most 2^40
-scatter_into; table=unmergeable(F, 26), source=F(*[1] * 26), index=L(*[1] * 26), batch_dims=BY_ELEMENT; at most 25
-scatter_into; table=(w := F(9000))[:12].view(3, 4), workspace=w; overlaps the destination
-bag_into; out=F(2, 5); wrong shape
-bag_into; out=F(4, 4); one offset for each bag
-bag_into; out=F(2, 4, 1); contiguous matrix
-bag_into; out=F(4, 2).t(); contiguous matrix
-bag_into; out=F(2, 0), table=F(3, 0); contiguous matrix
-bag_into; out=F(2, 4).half(); same dtype
-bag_into; out=L(2, 4), table=L(3, 4); floating-point table
-bag_into; table=F(3); wrong rank
-bag_into; table=F(3, 1).expand(3, 4); must not be expanded
-bag_into; offsets=L(4)[::2]; contiguous vector
-bag_into; offsets=L(1, 2); contiguous vector
-bag_into; offsets=F(2); int32 or int64
-bag_into; scales=F(4); one scale
-bag_into; scales=F(1).expand(5); one scale
-bag_into; scales=F(5).half(); the table's dtype
-bag_into; flags=C.MIN; a sum or a maximum
-scan_values; values=shrunk(F(3)); larger than its storage
-scan_values; values=F(1).expand(2**40 + 1); at most 2^40
-scan_values; values=unmergeable(F, 26); at most 25
-scan_indices; copy=L(5); for each index
-scan_indices; copy=L(3, 2); for each index
-scan_indices; copy=L(1, 3).expand(2, 3); contiguous
-scan_indices; copy=L(2, 3).int(); must be int64
-scan_indices; copy=F(2, 3).double(); must be int64
-scan_indices; indices=F(2, 3); int32 or int64
-scan_indices; size=-1; negative size
+gather; index=L(2).short(); int32 or int64
+gather; index=F(2).double(); int32 or int64
+gather; dim=2; dim is out of range
+gather; dim=-1; dim is out of range
+gather; dim=2**32; dim is out of range
+gather; dim=2, batch_dims=BY_ELEMENT, index=L(2, 4); dim is out of range
+gather; table=F(); dim is out of range
+gather; batch_dims=1; batch_dims
+gather; batch_dims=-2; batch_dims
+gather; batch_dims=2**32; batch_dims
+gather; dim=1, batch_dims=1, index=L(2, 2); wrong shape
+gather; batch_dims=BY_ELEMENT; same rank
+gather; batch_dims=BY_ELEMENT, index=L(2, 5); index is larger
+gather; table=shrunk(F(3, 4)); larger than its storage
+gather; index=shrunk(L(3)[1:]); larger than its storage
+gather; table=F(0).as_strided((0, 4), (1, 2**61)); at most 2^56
+scatter; source=F(2, 5); wrong shape
+scatter; source=F(3, 4); wrong shape
+scatter; source=F(8); wrong rank
+scatter; source=F(2, 4).half(); same dtype
+scatter; source=F(2, 4).double(); same dtype
+scatter; index=L(2).short(); int32 or int64
+scatter; dim=2; dim is out of range
+scatter; dim=-1; dim is out of range
+scatter; batch_dims=1; batch_dims
+scatter; batch_dims=-2; batch_dims
+scatter; batch_dims=BY_ELEMENT; same rank
+scatter; base=shrunk(F(3, 4)); larger than its storage
+scatter; source=shrunk(F(2, 4)); larger than its storage
+scatter; batch_dims=BY_ELEMENT, index=L(2, 3); shape of the values
+scatter; batch_dims=BY_ELEMENT, index=L(2, 5), source=F(2, 5); index is larger
+scatter; action='scan'; no such action
+scatter; base=F(3, 4).cfloat(), source=F(2, 4).cfloat(), action='max'; no order
+scatter; base=F(3, 4).to(FLOAT8), source=F(2, 4).to(FLOAT8), action='max'; not summed
+embedding_bag; table=L(3, 4), is_scaled=False; floating-point table
+embedding_bag; table=F(3); wrong rank
+embedding_bag; offsets=L(1, 2); contiguous vector
+embedding_bag; offsets=F(2); int32 or int64
+embedding_bag; scales=F(4); one scale
+embedding_bag; scales=F(5).half(); the table's dtype
+embedding_bag; mode='min'; no such action
+scan_finite; values=shrunk(F(3)); larger than its storage
+scan_finite; values=F(1).expand(2**40 + 1); at most 2^40
+scan_finite; values=unmergeable(F, 26); at most 25
+sanitize; index=F(2, 3); int32 or int64
+sanitize; size=-1; negative size
 """.strip().splitlines()
 
 
@@ -105,19 +88,19 @@ def arguments_of(op, device, changes=""):
     names = {
         "F": lambda *shape: torch.rand(shape, device=device),
         "L": lambda *shape: torch.zeros(shape, dtype=torch.int64, device=device),
-        "CHECKS": C.REPORTS_INDICES | C.REJECTS_NAN | C.REJECTS_INFINITY,
         "FLOAT8": torch.float8_e5m2,
     }
     return eval(f"dict({VALID[op]}) | dict({changes})", globals() | names)
 
 
 def call(op, arguments):
-    return getattr(_native, op)(*arguments.values())
+    *values, dim, batch_dims = arguments.values()
+    return getattr(torch.ops.safeops, op).default(*values, spec_of(Indexing(dim, batch_dims)))
 
 
 @pytest.mark.parametrize("op", VALID)
 def test_the_valid_arguments_are_valid(op, device):
-    assert call(op, arguments_of(op, device)) == 0
+    assert call(op, arguments_of(op, device)).isfinite().all()
 
 
 @pytest.mark.parametrize("row", WRONG)
@@ -134,24 +117,25 @@ def test_what_does_not_fit_is_refused(row, device):
 @pytest.mark.parametrize("op", VALID)
 def test_each_tensor_on_another_device_or_in_another_layout(op, device):
     moves = [lambda t: t.to("meta"), torch.Tensor.to_sparse, *[torch.Tensor.cpu] * (device == "cuda")]
-    valid = arguments_of(op, device, "scales=F(5)" * (op == "bag_into"))
+    valid = arguments_of(op, device)
     names = [name for name, value in valid.items() if isinstance(value, torch.Tensor)]
     for name, move in itertools.product(names, moves[: 3 if len(names) > 1 else 2]):
-        with pytest.raises(RuntimeError, match=r"one device|Meta|Sparse"):
-            call(op, {**valid, name: move(valid[name])})
+        arguments = {**valid, name: move(valid[name])}
+        if arguments[names[0]].is_meta:  # then nothing is read
+            assert call(op, arguments).is_meta
+            continue
+        with pytest.raises(RuntimeError, match=r"(one|same) device|Sparse"):
+            call(op, arguments)
+
+
+def test_a_destination_with_too_many_dimensions(device):
+    table, index = unmergeable(partial(torch.zeros, device=device), 26), torch.zeros([1] * 26, device=device).long()
+    with pytest.raises(RuntimeError, match="at most 25"):
+        safeops.scatter_add_(table, 0, index, index.float())
 
 
 @pytest.mark.simulator
 def test_what_only_a_gpu_refuses(sim):
-    sorted_sum = arguments_of("scatter_into", "cpu", "flags=C.SUM | C.ORDERED")
-    size = call("scatter_into", sorted_sum)
-    memory = torch.zeros(2 * size, dtype=torch.uint8)
-    for workspace in (memory[: size - 1], memory[1:], memory[::2]):
-        with pytest.raises(RuntimeError, match="workspace does not fit"):
-            call("scatter_into", {**sorted_sum, "workspace": workspace})
-    assert call("scatter_into", {**sorted_sum, "workspace": memory[:size]}) == 0
-    with pytest.raises(RuntimeError, match="no such fault record"):
-        call("scan_values", arguments_of("scan_values", "cpu", "route=-1"))
     with pytest.raises(RuntimeError, match="not aligned"):
         safeops.check_finite(torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1))
 
@@ -184,7 +168,8 @@ TRACED = {
 
 
 def spec_of(indexing, on_fault="raise"):
-    return json.dumps([indexing._asdict(), Check("op", "index", "values", on_fault, "all")._asdict()])
+    check = {"op": "op", "index_name": "index", "value_name": "values", "on_fault": on_fault, "finite": "all"}
+    return json.dumps([indexing._asdict(), {**check, "phase": "forward", "place": None}])
 
 
 @pytest.mark.parametrize(
@@ -208,7 +193,7 @@ def spec_of(indexing, on_fault="raise"):
     ],
 )
 def test_traced_ops_refuse_what_does_not_fit(op, arguments, indexing, device):
-    arguments = arguments_of("scan_values", device, f"values=({arguments})")["values"]
+    arguments = arguments_of("scan_finite", device, f"values=({arguments})")["values"]
     with pytest.raises(RuntimeError, match=r"safeops: |negative dimension|same device") as caught:
         getattr(torch.ops.safeops, op)(*arguments, spec_of(indexing))
     assert not isinstance(caught.value, safeops.SafeOpsError)

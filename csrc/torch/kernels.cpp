@@ -39,12 +39,6 @@ Dtype dtype_of(const Tensor& tensor) {
   }
 }
 
-void require_dense(const Tensor& tensor) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      (tensor.is_cpu() || tensor.is_cuda()) && tensor.layout() == at::kStrided && !tensor.is_quantized(),
-      "safeops: takes dense tensors on the CPU or on CUDA, but got a ", tensor.toString());
-}
-
 View view_of(const Tensor& tensor, bool is_written = false) {
   require_dense(tensor);
   // A mutable pointer would make a copy-on-write tensor copy.
@@ -159,6 +153,12 @@ Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) 
 Job plan_probe(const Tensor& values) { return plan_value_scan(view_of(values), dtype_of(values), Finite::kAll); }
 
 }  // namespace
+
+void require_dense(const Tensor& tensor) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      (tensor.is_cpu() || tensor.is_cuda()) && tensor.layout() == at::kStrided && !tensor.is_quantized(),
+      "safeops: takes dense tensors on the CPU or on CUDA, but got a ", tensor.toString());
+}
 
 Tensor empty(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype) {
   require_dense(like);

@@ -23,6 +23,8 @@ std::string name_of(at::ScalarType dtype);
 
 namespace kernels {
 
+void require_dense(const Tensor& tensor);
+
 // Contiguous, with the dtype and device of `like`.
 Tensor empty(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype = {});
 Tensor zeros(const Tensor& like, at::IntArrayRef shape);

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "torch/backward_node.h"
+#include "torch/kernels.h"
 #include "torch/registration.h"
 #include "torch/spec.h"
 #include "torch/tracking.h"
@@ -32,6 +33,7 @@ class Primitive::Kernel final : public c10::OperatorKernel {
         return std::move(below.back()).toTensor();
       });
     } else {
+      for (const Tensor& tensor : tensors) kernels::require_dense(tensor);
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       runtime::with_one_wait([&] { output = primitive_.compute(arguments); });
     }

@@ -14,7 +14,7 @@ from safeops._native import library
 
 
 def adopted(**options: str | None) -> dict[str, str]:
-    """Validates options that later calls will follow. Those may be in a closure, which is too late to guard its step."""
+    """Validates options that later calls will follow. One in a closure would be too late to guard its step."""
     chosen = validated(**options)
     if chosen.get("on_fault") == "defer":
         optimizers.arm()

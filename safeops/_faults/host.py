@@ -1,4 +1,4 @@
-"""What the runtime asks of Python: see Host in csrc/runtime/host.h. A clean call asks only what it has no answer to yet."""
+"""What the runtime asks of Python: see Host in csrc/runtime/host.h. It caches the answers for clean calls."""
 
 from __future__ import annotations
 

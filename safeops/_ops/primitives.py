@@ -40,7 +40,7 @@ def _like_the_base(base: Tensor, *_: object) -> Tensor:
 
 def _bags(table: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
     include_last_offset = rest[3]
-    return table.new_empty(offsets.numel() - include_last_offset, table.shape[1])
+    return table.new_empty(offsets.numel() - int(include_last_offset), table.shape[1])
 
 
 def _no_result(tensor: Tensor, *_: object) -> Tensor:

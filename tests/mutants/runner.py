@@ -1,6 +1,5 @@
 """A pytest plugin for the patched copy. Each run of tests is a fork, so torch loads once, and a crash is a failure."""
 
-import builtins
 import ctypes
 import faulthandler
 import json
@@ -25,14 +24,9 @@ SECONDS_FOR_A_TEST = 120
 class Switches:
     def __init__(self):
         libraries = [ctypes.CDLL(str(path)) for path in (KERNELS, safeops._C.__file__, MODULE)]
-        self._numbers = [ctypes.c_int(-1), *(ctypes.c_int.in_dll(library, "safeops_mutant") for library in libraries)]
+        self._numbers = [ctypes.c_int.in_dll(library, "safeops_mutant") for library in libraries]
         flags = ctypes.c_byte * MOST_MUTANTS
-        self._differs = [flags(), *(flags.in_dll(library, "safeops_differs") for library in libraries)]
-        builtins.is_mutant = self._is_mutant
-
-    def _is_mutant(self, number):
-        self._differs[0][number] = 1
-        return number == self._numbers[0].value
+        self._differs = [flags.in_dll(library, "safeops_differs") for library in libraries]
 
     def throw(self, number):
         for switch in self._numbers:

@@ -34,10 +34,9 @@ _CALLS = {
         r"([\w.]+)\.marks": r"without_marks(#, \1.magnitudes, @)",
         r"[\w.]+\.mark": "mutate(#, true, false) ? @ : void()",
         r"require": "[&] { try { @; } catch (const std::runtime_error&) { if (mutate(#, true, false)) throw; } }()",
-    },
-    "safeops/_ops": {
-        r"is_outside": "(@ & (not is_mutant(#)))",
-        r"(?:scan\.)?scan_values": "(is_mutant(#) or @)",
+        r"is_outside": "@.mul(mutate(#, true, false))",
+        r"(?:scan::)?require_finite(?:_loss)?": "(mutate(#, true, false) ? @ : void())",
+        r"(?:runtime::)?raise_if_faulted": "(mutate(#, true, false) ? @ : void())",
     },
 }
 
@@ -63,16 +62,17 @@ _EXPRESSIONS = [
     ("csrc/cpu/walk.h", "static_cast<uint64_t>(index) >= plain", "static_cast<uint64_t>(index) > plain"),
     ("csrc/cpu/walk.h", "static_cast<uint64_t>(index) >= plain", "static_cast<uint32_t>(index) >= plain"),
     ("csrc/cpu/walk.h", "rule.contains(rule.skipped)", "false"),
-    ("safeops/_ops/subscripts.py", "parts[dim] < 0", "flat < 0"),
-    ("safeops/_ops/losses.py", "harmless_labels(input, target, ignore_index, check)", "target"),
-    ("safeops/_ops/sparse.py", "grad.shape != tuple(indexing.dense_shape(shape, index.shape))", "False"),
-    ("safeops/_ops/embedding_bag.py", "numbers >= self.out_shape[0]", "numbers < -1"),
+    ("csrc/cuda/run.cu", "slot.is_conditional", "false"),
+    ("csrc/torch/ops/subscripts.cpp", "dim == 0 ? -1 : kFarBelowZero", "-1"),
+    ("csrc/torch/ops/subscripts.cpp", "dim > 1", "false"),
+    ("csrc/torch/ops/losses.cpp", "are_labels(input, target)", "false"),
+    ("csrc/torch/ops/sparse.cpp", "grad.sym_sizes() == ShapeRef(indexing.dense_shape(shape, index.sym_sizes()))", "true"),
 ]
 
 # Mutants that no test here can catch: file, a pattern in the line followed by the change, and why.
 _EXCUSED = [
     ("csrc/cpu/bags.cpp", r"selects\(ahead", "it only guards a prefetch"),
-    ("csrc/bindings/ops.cpp", "on one device", "the simulator has no second kind of tensor; a GPU runs its test"),
+    ("csrc/torch/kernels.cpp", "on one device", "the simulator has no second kind of tensor; a GPU runs its test"),
     ("csrc/cuda/atomic_add.cu", r"selects\(index", "it matters only if the index changes while the kernel runs"),
     ("csrc/cuda/hot_row.cuh", r"selects\(index", "a bad row takes no term, and an empty total is not written"),
 ]
@@ -122,7 +122,7 @@ class Patcher:
 def _calls(file, text):
     patterns = next(patterns for folder, patterns in _CALLS.items() if file.startswith(folder))
     for pattern, replacement in patterns.items():
-        for match in re.finditer(rf"(?<![\w.])(?<!bool )(?<!void )(?<!def )(?:{pattern})\(", text):
+        for match in re.finditer(rf"(?<![\w.])(?<!bool )(?<!void )(?<!Tensor )(?:{pattern})\(", text):
             end, depth = match.end(), 1
             while depth:
                 depth, end = depth + {"(": 1, ")": -1}.get(text[end], 0), end + 1
@@ -132,7 +132,7 @@ def _calls(file, text):
 
 def _expressions(file, text):
     for expression, broken in [row[1:] for row in _EXPRESSIONS if row[0] == file]:
-        replacement = f"(({broken}) if is_mutant(#) else (@))" if file.endswith(".py") else f"mutate(#, @, {broken})"
+        replacement = f"mutate(#, @, {broken})"
         starts = [match.start() for match in re.finditer(re.escape(expression), text)]
         if not starts:
             raise SystemExit(f"{file} no longer has `{expression}`: update {__file__}")

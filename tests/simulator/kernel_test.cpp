@@ -258,6 +258,61 @@ void test_a_replay_during_a_drain() {
   }
 }
 
+// The ops allocate their own outputs, so only this test can hand the planner one that does not fit.
+void test_refusals() {
+  struct Layout {
+    std::vector<int64_t> sizes, strides;
+    int element_size = 4;
+    operator View() const { return {nullptr, static_cast<int>(sizes.size()), sizes.data(), strides.data(), element_size}; }
+  };
+  const auto refuses = [](const char* why, const auto& plan_it) {
+    try {
+      plan_it();
+    } catch (const std::runtime_error& error) {
+      return std::string(error.what()).find(why) != std::string::npos;
+    }
+    return false;
+  };
+  const Layout table{{3, 4}, {4, 1}}, rows{{2, 4}, {4, 1}}, pair{{2}, {1}, 8}, ids{{5}, {1}, 8};
+  const auto move = [&](Action action, const Layout& of_table, const Layout& dense) {
+    return [=] { plan({action, Dtype::kFloat, of_table, pair, dense, 0, 0}); };
+  };
+  EXPECT(!refuses("", move(Action::kGather, table, rows)));
+  EXPECT(refuses("wrong shape", move(Action::kGather, table, {{2, 5}, {5, 1}})));
+  EXPECT(refuses("wrong rank", move(Action::kGather, table, {{8}, {1}})));
+  EXPECT(refuses("at most 2^40", move(Action::kSum, {{int64_t{1} << 41, 4}, {0, 1}}, rows)));
+
+  const auto bags = [&](const Layout& of_table, const Layout& out, const Layout& offsets, Action action = Action::kSum,
+                        const Layout& scales = {{5}, {1}}) {
+    return [=] {
+      const View scale_view = scales;
+      plan_bags({action, Dtype::kFloat, of_table, ids, out, 0, 0}, offsets, &scale_view, false);
+    };
+  };
+  EXPECT(!refuses("", bags(table, rows, pair)));
+  EXPECT(refuses("wrong shape", bags(table, {{2, 5}, {5, 1}}, pair)));
+  EXPECT(refuses("one offset for each bag", bags(table, {{4, 4}, {4, 1}}, pair)));
+  for (const Layout& out : {Layout{{2, 4, 1}, {4, 1, 1}}, Layout{{2, 4}, {1, 2}}, Layout{{2, 0}, {1, 1}}}) {
+    EXPECT(refuses("contiguous matrix", bags(table, out, pair)));
+  }
+  EXPECT(refuses("must not be expanded", bags({{3, 4}, {1, 0}}, rows, pair)));
+  EXPECT(refuses("contiguous vector", bags(table, rows, {{2}, {2}, 8})));
+  EXPECT(refuses("a sum or a maximum", bags(table, rows, pair, Action::kMin)));
+  EXPECT(refuses("one scale", bags(table, rows, pair, Action::kSum, {{5}, {0}})));
+
+  const Layout grid{{2, 3}, {3, 1}, 8};
+  const auto sanitize = [&](const Layout& copy) {
+    return [=] {
+      const View copy_view = copy;
+      plan_index_scan(grid, {3}, true, &copy_view);
+    };
+  };
+  EXPECT(!refuses("", sanitize(grid)));
+  for (const Layout& copy : {ids, Layout{{3, 2}, {2, 1}, 8}, Layout{{2, 3}, {0, 1}, 8}, Layout{{2, 3}, {3, 1}, 4}}) {
+    EXPECT(refuses("an int64 for each index", sanitize(copy)));
+  }
+}
+
 }  // namespace
 
 int main() try {
@@ -267,6 +322,8 @@ int main() try {
   test_queued_streams();
   test_a_replay_during_a_drain();
   test_overflow_is_seen_once();
+  current_case = "refusals";
+  test_refusals();
   current_case = "bags";
   for (const int64_t width : {1, 3, 8, 20}) {
     for (const int64_t step : {1, 70}) test_bags(5, step, width);
