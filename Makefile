@@ -53,7 +53,7 @@ soak: simulator sanitized
 	$(BIN)/python -m tests.random_calls --first $(SEED) --cases $$(($(CASES) / 10))
 	$(BIN)/python -m tests.random_calls --first $(SEED) --cases $$(($(CASES) / 10)) --device simulated
 	cd build/sanitized && . ./environment && \
-		$(BIN)/python -m pytest -q --capture=sys --devices=cpu -m "not slow" tests/test_raw_ops.py tests/test_odd_inputs.py && \
+		$(BIN)/python -m pytest -q --capture=sys --devices=cpu -m "not slow" tests/ops/test_primitives.py tests/ops/test_odd_inputs.py && \
 		$(BIN)/python -m tests.random_calls --first $(SEED) --cases $(CASES)
 
 mutants: .venv/.installed $(TOOLKIT)

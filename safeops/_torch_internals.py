@@ -1,4 +1,4 @@
-"""Every private torch API that safeops uses, by topic. tests/test_torch_internals.py pins what each does."""
+"""Every private torch API that safeops uses, by topic. test_torch_internals.py pins what each does."""
 
 import contextlib
 import ctypes

@@ -115,7 +115,7 @@ def scatter_min(
 ) -> tuple[Tensor, Tensor]:
     """The least of each group and its place. An empty group gives 0, and `src.size(dim)`."""
     ops = traced if is_dynamo_compiling() else eager
-    return ops.grouped_scatter_min(src, index, dim, dim_size, on_fault, finite, out)
+    return ops.grouped_scatter_min(src, index, dim, dim_size, on_fault, finite, out)  # type: ignore[return-value]
 
 
 def scatter_max(
@@ -130,7 +130,7 @@ def scatter_max(
 ) -> tuple[Tensor, Tensor]:
     """The greatest of each group and its place. An empty group gives 0, and `src.size(dim)`."""
     ops = traced if is_dynamo_compiling() else eager
-    return ops.grouped_scatter_max(src, index, dim, dim_size, on_fault, finite, out)
+    return ops.grouped_scatter_max(src, index, dim, dim_size, on_fault, finite, out)  # type: ignore[return-value]
 
 
 def scatter_softmax(

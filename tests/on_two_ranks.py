@@ -23,8 +23,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import safeops
 from examples import with_ddp
 from tests.cases import CASES
+from tests.integrations.test_distributed import SCENARIOS
 from tests.support import NAN, assert_equal, fault_of, fields, look_up
-from tests.test_distributed import SCENARIOS
 
 
 def network(embedding):

@@ -42,7 +42,10 @@ def _gradient(sparse: bool) -> Rule:
     def stand_in(call: Call, grad: Tensor, ids: Tensor, rows: int, padding_idx: int, by_frequency: bool) -> Tensor:
         for use in _gradient_rows(grad, ids, rows):
             use.scan(call)
-        return library.embedding_gradient(grad, ids, rows, padding_idx, by_frequency, sparse, call.check(None, "grad"))
+        gradient: Tensor = library.embedding_gradient(
+            grad, ids, rows, padding_idx, by_frequency, sparse, call.check(None, "grad")
+        )
+        return gradient
 
     name = "embedding_sparse_backward" if sparse else "embedding_dense_backward"
     return Rule("embedding", (name,), _gradient_rows, stand_in)

@@ -99,7 +99,7 @@ def _index_reduce(call: Call, *args: Any, include_self: bool = True) -> Tensor:
 
 def _gather_sparse_backward(call: Call, input: Tensor, dim: int, index: Tensor, grad: Tensor) -> Tensor:
     IndexArg("index", index, input, dim).scan(call)
-    return library.sparse_gather_gradient(input, dim, index, grad, call.check(None, "grad"))
+    return library.sparse_gather_gradient(input, dim, index, grad, call.check(None, "grad"))  # type: ignore[no-any-return]
 
 
 RULES = (

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.fx
@@ -51,8 +51,13 @@ def _through_dispatcher(name: str) -> Callable[..., Any]:
     return call
 
 
-traced: Any = types.ModuleType("traced")
-eager: Any = types.ModuleType("eager")
+class _Ops(Protocol):
+    def __getattr__(self, name: str) -> Callable[..., torch.Tensor]: ...
+
+
+# Modules, since Python looks up their attributes fastest.
+traced: _Ops = types.ModuleType("traced")
+eager: _Ops = types.ModuleType("eager")
 for _name in library.PUBLIC_OPS:
     setattr(traced, _name, subclasses.extended(_name, _through_dispatcher(_name)))
     setattr(eager, _name, library.entry(_name, getattr(traced, _name)))

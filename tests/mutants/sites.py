@@ -66,7 +66,11 @@ _EXPRESSIONS = [
     ("csrc/torch/ops/subscripts.cpp", "dim == 0 ? -1 : kFarBelowZero", "-1"),
     ("csrc/torch/ops/subscripts.cpp", "dim > 1", "false"),
     ("csrc/torch/ops/losses.cpp", "are_labels(input, target)", "false"),
-    ("csrc/torch/ops/sparse.cpp", "grad.sym_sizes() == ShapeRef(indexing.dense_shape(shape, index.sym_sizes()))", "true"),
+    (
+        "csrc/torch/ops/sparse.cpp",
+        "grad.sym_sizes() == ShapeRef(indexing.dense_shape(shape, index.sym_sizes()))",
+        "true",
+    ),
 ]
 
 # Mutants that no test here can catch: file, a pattern in the line followed by the change, and why.

@@ -100,7 +100,9 @@ def test_compiled_autograd_follows_sizes_and_options(device):
         table, ids = torch.randn(rows, 2, device=device, requires_grad=True), torch.arange(rows - 1, device=device)
         grad = torch.randn(rows - 1, 2, device=device)
         compiled_backward(safeops.embedding(ids, table, padding_idx), grad, "inductor")
-        torch.testing.assert_close(table.grad, *torch.autograd.grad(stock.embedding(ids, table, padding_idx), table, grad))
+        torch.testing.assert_close(
+            table.grad, *torch.autograd.grad(stock.embedding(ids, table, padding_idx), table, grad)
+        )
     site = next_line()
     output = safeops.embedding(ids, table, finite="all")
     fault = fault_of(compiled_backward, output, grad * NAN, "inductor")

@@ -258,12 +258,29 @@ void test_a_replay_during_a_drain() {
   }
 }
 
+void test_the_workspace_of_a_sorted_sum_does_not_grow_with_the_rows_width() {
+  const int64_t count = 1000000, width = 4096;
+  const int64_t table_sizes[] = {1, width}, source_sizes[] = {count, width}, strides[] = {0, 1};
+  Request request{Action::kSum,
+                  Dtype::kFloat,
+                  {nullptr, 2, table_sizes, strides, 4},
+                  {nullptr, 1, &count, strides + 1, 8},
+                  {nullptr, 2, source_sizes, strides, 4},
+                  0,
+                  0};
+  request.is_ordered = true;
+  const size_t bytes = cuda::gpu().workspace_bytes(plan(request));
+  EXPECT(0 < bytes && bytes < size_t{40} * count);
+}
+
 // The ops allocate their own outputs, so only this test can hand the planner one that does not fit.
 void test_refusals() {
   struct Layout {
     std::vector<int64_t> sizes, strides;
     int element_size = 4;
-    operator View() const { return {nullptr, static_cast<int>(sizes.size()), sizes.data(), strides.data(), element_size}; }
+    operator View() const {
+      return {nullptr, static_cast<int>(sizes.size()), sizes.data(), strides.data(), element_size};
+    }
   };
   const auto refuses = [](const char* why, const auto& plan_it) {
     try {
@@ -334,6 +351,7 @@ int main() try {
   test_kernels<uint8_t>(Dtype::kInt8);
   current_case = "a grid that strides";
   cuda::tuning() = {};
+  test_the_workspace_of_a_sorted_sum_does_not_grow_with_the_rows_width();
   compare_with_loops<float>(Dtype::kFloat, {50, 5000, 3, false}, Action::kSum, false, Plant::kIndices);
   compare_with_loops<float>(Dtype::kFloat, {50, 5000, 6, false}, Action::kMax, false, Plant::kValues);
   compare_with_loops<float>(Dtype::kFloat, {50, 5001, 5, false}, Action::kGather, false, Plant::kIndices);

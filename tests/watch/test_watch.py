@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import safeops
 from safeops._faults import deferred
+from safeops._native import library
 from safeops._watch import block, probes, records
 from tests.simulator.device import WAITS_AND_COPIES
 from tests.support import INF, NAN, assert_equal, fields, next_line, on_another_thread, pending, run_script
@@ -532,9 +533,9 @@ def test_a_step_waits_once_however_deep_the_model(sim):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("limit", ["_MOST_IN_FLIGHT", "DEFERRED_RECORDS"])
-def test_more_probes_than_records(sim, monkeypatch, limit):
-    monkeypatch.setattr(probes if limit.startswith("_") else sim.module, limit, 7)
+@pytest.mark.parametrize("limit", ["_MOST_IN_FLIGHT", "slots"])
+def test_more_probes_than_slots(sim, monkeypatch, limit):
+    library.reset_slots(slots=7) if limit == "slots" else monkeypatch.setattr(probes, limit, 7)
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(9)], spoils_gradient(), nn.Linear(4, 4))
     assert fields(only_fault(model, batch("cpu")), "module", "position") == ("9", (1, 2))
 

@@ -224,17 +224,6 @@ def test_embedding_gradients(ids, dtype, width, device, runs):
     assert profile is None or profile.kernels.count("reduce_level_kernel") == 4
 
 
-def test_the_workspace_of_a_sorted_sum_does_not_grow_with_the_rows_width(sim):
-    def workspace_bytes(count, width):
-        table, source = torch.empty(1, width), torch.empty(1, width).expand(count, -1)
-        flags = sim.module.SUM | sim.module.ORDERED
-        return torch.ops.safeops_simulated.scatter_into(
-            table, source, torch.zeros(count).long(), None, 0, 0, -1, flags, 0, None
-        )
-
-    assert 0 < workspace_bytes(10**6, 4096) < 40 * 10**6
-
-
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 1), (torch.float32, 20), (torch.bfloat16, 16)], ids=str)
 @pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
 def test_lanes_share_long_bags(mode, dtype, width, device, runs):

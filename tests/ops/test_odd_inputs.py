@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_map_only
 
 import safeops
 from tests.cases import SIZE, every_case
+from tests.ops.test_primitives import unmergeable
 from tests.random_calls.draw import Subclass
 from tests.support import NAN, assert_equal, fault_of, fields, stock, whole_numbers
-from tests.test_raw_ops import unmergeable
 
 EXTREMES = [SIZE, -SIZE - 1, 2**31 - 1, -(2**31), 2**32 + 1, 1 - 2**32, 2**62 + 1, 2**63 - 1, -(2**63), 1 - 2**63]
 

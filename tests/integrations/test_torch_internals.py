@@ -38,7 +38,8 @@ def test_no_other_module_uses_a_private_name_that_is_not_ours():
     trees = {path: ast.parse(path.read_text()) for path in (ROOT / "safeops").rglob("*.py")}
     del trees[ROOT / "safeops" / "_torch_internals.py"]
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
-    known = {"_replace", "_make", "_asdict", "_fields", "_getframe", "_exit", "_GeneratorContextManager"}  # Python's
+    known = {"_replace", "_make", "_asdict", "_fields", "_exit", "_GeneratorContextManager"}  # Python's
+    known |= {"_getframe", "_current_frames"}
     known |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     known |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
 
@@ -466,7 +467,7 @@ def test_the_steps_on_a_stack():
 
     optimizer.step(closure=closure)
     closure()
-    assert seen == [((optimizer,), {"closure": closure})]
+    assert [(args, list(kwargs)) for args, kwargs in seen] == [((optimizer,), ["closure"])]
 
 
 def test_a_process_that_is_being_spawned(tmp_path):

@@ -13,7 +13,7 @@ import safeops
 from safeops._faults.indexing import BY_ELEMENT, Indexing
 from tests.cases import every_case
 
-# For some primitives, arguments that fit, of which `dim` and `batch_dims` go into the spec. F makes floats, and L int64.
+# Arguments that fit some primitives; `dim` and `batch_dims` go into the spec. F makes floats, and L int64.
 VALID = {
     "gather": "table=F(3, 4), index=L(2), sparse_grad=False, dim=0, batch_dims=0",
     "scatter": "base=F(3, 4), index=L(2), source=F(2, 4), action='sum', alpha=1, dim=0, batch_dims=0",

@@ -103,7 +103,7 @@ def test_faults_inside_the_library_are_named_and_explained(device):
     assert "sequence is longer" in too_long.hints[0]
     assert (new_token.module, "tokens were added" in new_token.hints[0]) == ("transformer.wte", True)
     assert "modeling_gpt2.py" in new_token.call_site.filename
-    assert "from: tests/test_models.py" in str(new_token)
+    assert "from: tests/integrations/test_models.py" in str(new_token)
 
 
 def test_a_converted_bart_keeps_its_logits(device):

@@ -24,7 +24,7 @@ PLANTED_BUGS = [
     ("stream_zero", "races", "stream 0"),
     ("other_devices_stream", "races", "another device"),
     ("atomic_on_host_memory", "races", "atomic on host memory"),
-    ("bell_read_without_waiting", "races", "has not rung"),
+    ("flag_read_without_waiting", "races", "is not set"),
 ]
 
 
