@@ -91,7 +91,7 @@ def by_group(name):
         result = getattr(m.torch_scatter, name)(s, i, 0, dim_size=SIZE, **o)
         if m is reference:
             return result.to(s.dtype)  # CUDA's autocast widens the ops that it is written with
-        return result[0] if isinstance(result, tuple) else result
+        return result[0] if name in ("scatter_min", "scatter_max") else result
 
     return Case(f"torch_scatter.{name}", name, call, [3, 0, 3, 0], ((4, 2),))
 

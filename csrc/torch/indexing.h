@@ -41,9 +41,10 @@ struct Indexing {
     if (is_by_element()) return {index.begin(), index.end()};
     require_within(table.size());
     require(batch_dims >= 0 && batch_dims <= static_cast<int64_t>(index.size()), "batch_dims is out of range");
-    c10::SmallVector<Size, 5> shape(table.begin(), table.begin() + dim);
-    shape.append(index.begin() + batch_dims, index.end());
-    shape.append(table.begin() + dim + span, table.end());
+    c10::SmallVector<Size, 5> shape;
+    for (const auto part : {table.slice(0, dim), index.slice(batch_dims), table.slice(dim + span)}) {
+      for (const Size& size : part) shape.push_back(size);
+    }
     return shape;
   }
 };

@@ -1,18 +1,13 @@
 #include "torch/kernels.h"
 
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
-#include <ATen/ops/empty.h>
 
+#include "torch/allocation.h"
 #include "torch/spec.h"
-#include "torch/tracking.h"
 
 namespace safeops::ops {
 namespace kernels {
 namespace {
-
-constexpr size_t kHugePageThreshold = 4 << 20;  // two huge pages, so that at least one fits
-constexpr size_t kMostBytesOnOneThread = 64 << 10;
 
 Dtype dtype_of(const Tensor& tensor) {
   using at::ScalarType;
@@ -37,19 +32,6 @@ Dtype dtype_of(const Tensor& tensor) {
     case ScalarType::Float8_e4m3fn: return Dtype::kFloat8E4M3;
     default: return Dtype::kOpaque;
   }
-}
-
-View view_of(const Tensor& tensor, bool is_written = false) {
-  require_dense(tensor);
-  // A mutable pointer would make a copy-on-write tensor copy.
-  void* data = is_written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-  const View view{static_cast<char*>(data), static_cast<int>(tensor.dim()), tensor.sizes().data(),
-                  tensor.strides().data(), static_cast<int>(tensor.element_size())};
-  // A storage can be shrunk under its tensors, as FSDP does between uses of a parameter.
-  const int64_t span = view.span_bytes(), stored = tensor.storage().nbytes();
-  require(span == 0 || (data != nullptr && tensor.storage_offset() * view.element_size + span <= stored),
-          "a tensor is larger than its storage");
-  return view;
 }
 
 View index_view_of(const Tensor& index) {
@@ -116,7 +98,7 @@ void launch(Job&& job, const Tensor& beside, const CheckConfig& check, const Ope
             bool is_in_place = false) {
   Tensor workspace;  // from torch's allocator, which keeps it for the stream and has its own out-of-memory error
   const auto allocate = [&](size_t bytes) {
-    workspace = at::empty({static_cast<int64_t>(bytes)}, beside.options().dtype(at::kByte));
+    workspace = empty(beside, static_cast<int64_t>(bytes), at::kByte);
     return static_cast<char*>(workspace.mutable_data_ptr());
   };
   const Text& subject = check.index_name ? check.index_name : check.value_name;
@@ -138,18 +120,6 @@ std::string move_operands(const Tensor& table, const Tensor& index, const Indexi
                      check.value_name, name_of(table.scalar_type()), table.sizes());
 }
 
-// Stock's fill and copy cost more to set up than these take.
-bool is_small_host_block(const Tensor& tensor) {
-  return tensor.is_cpu() && tensor.nbytes() > 0 && tensor.nbytes() <= kMostBytesOnOneThread && tensor.is_contiguous();
-}
-
-Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) {
-  if (!device.is_cpu()) return at::empty(shape, at::TensorOptions(device).dtype(dtype));
-  Tensor out = at::detail::empty_cpu(shape, dtype);
-  if (out.nbytes() >= kHugePageThreshold) runtime::advise_huge_pages(out.mutable_data_ptr(), out.nbytes());
-  return out;
-}
-
 Job plan_probe(const Tensor& values) { return plan_value_scan(view_of(values), dtype_of(values), Finite::kAll); }
 
 }  // namespace
@@ -160,23 +130,17 @@ void require_dense(const Tensor& tensor) {
       "safeops: takes dense tensors on the CPU or on CUDA, but got a ", tensor.toString());
 }
 
-Tensor empty(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype) {
-  require_dense(like);
-  return allocate(shape, dtype.value_or(like.scalar_type()), like.device());
-}
-
-Tensor zeros(const Tensor& like, at::IntArrayRef shape) {
-  Tensor out = empty(like, shape);
-  if (!is_small_host_block(out)) return out.zero_();
-  std::memset(out.mutable_data_ptr(), 0, out.nbytes());
-  return out;
-}
-
-Tensor copy_of(const Tensor& tensor) {
-  Tensor out = empty(tensor, tensor.sizes());
-  if (!is_small_host_block(tensor)) return out.copy_(tensor);
-  std::memcpy(out.mutable_data_ptr(), view_of(tensor).data, out.nbytes());
-  return out;
+View view_of(const Tensor& tensor, bool is_written) {
+  require_dense(tensor);
+  // A mutable pointer would make a copy-on-write tensor copy.
+  void* data = is_written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
+  const View view{static_cast<char*>(data), static_cast<int>(tensor.dim()), tensor.sizes().data(),
+                  tensor.strides().data(), static_cast<int>(tensor.element_size())};
+  // A storage can be shrunk under its tensors, as FSDP does between uses of a parameter.
+  const int64_t span = view.span_bytes(), stored = tensor.storage().nbytes();
+  require(span == 0 || (data != nullptr && tensor.storage_offset() * view.element_size + span <= stored),
+          "a tensor is larger than its storage");
+  return view;
 }
 
 void gather(const Tensor& out, const Tensor& table, const Tensor& index, const Indexing& indexing,
@@ -196,7 +160,7 @@ void scatter(const Tensor& table, const Tensor& source, const Tensor& index, Sca
   request.is_ordered = action == ScatterAction::kOrderedSum || at::globalContext().deterministicAlgorithms();
   Tensor factor;
   if (!is_one(alpha)) {
-    factor = allocate({2}, table.scalar_type(), at::kCPU).fill_(alpha);  // two, for the reason in `constant`
+    factor = host_scalar(alpha, table.scalar_type());
     request.alpha = view_of(factor).data;
   }
   const auto operands = [&] { return move_operands(table, index, indexing, check, false); };
@@ -239,9 +203,7 @@ void scan_indices(const Tensor& index, const Tensor& copy, const IndexRule& rule
          });
 }
 
-bool is_known_to_be_finite(const Tensor& values) {
-  return are_plain(values) && values.is_cpu() && !runtime::is_simulating() && !probe_now(values);
-}
+bool is_known_to_be_finite(const Tensor& values) { return is_on_host(values) && !probe_now(values); }
 
 std::optional<Fault> probe_now(const Tensor& values) {
   return runtime::probe_now(plan_probe(values), device_number(values));
@@ -254,14 +216,5 @@ runtime::Queued queue_probe(const Tensor& values, const std::string& operands) {
 }  // namespace kernels
 
 std::string name_of(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
-
-Tensor constant(const Scalar& value, ShapeRef shape, const Tensor& like, std::optional<at::ScalarType> dtype) {
-  // With one element, fill would skip the refusal for some dtypes.
-  const at::ScalarType type = dtype.value_or(like.scalar_type());
-  if (!are_plain(like)) return like.new_full({2}, value, like.options().dtype(type)).select(0, 0).expand_symint(shape);
-  Tensor out = kernels::allocate({2}, type, like.device()).fill_(value);
-  out.unsafeGetTensorImpl()->set_sizes_and_strides(C10_AS_INTARRAYREF_SLOW(shape), at::DimVector(shape.size(), 0));
-  return out;
-}
 
 }  // namespace safeops::ops

@@ -24,11 +24,8 @@ std::string name_of(at::ScalarType dtype);
 namespace kernels {
 
 void require_dense(const Tensor& tensor);
-
-// Contiguous, with the dtype and device of `like`.
-Tensor empty(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype = {});
-Tensor zeros(const Tensor& like, at::IntArrayRef shape);
-Tensor copy_of(const Tensor& tensor);
+// Refuses a tensor that is larger than its storage.
+View view_of(const Tensor& tensor, bool is_written = false);
 
 void gather(const Tensor& out, const Tensor& table, const Tensor& index, const Indexing& indexing,
             const CheckConfig& check);
@@ -57,8 +54,5 @@ std::optional<Fault> probe_now(const Tensor& values);
 runtime::Queued queue_probe(const Tensor& values, const std::string& operands);
 
 }  // namespace kernels
-
-// One value in every place of `shape`. It converts as stock does, and so refuses a value that overflows the dtype.
-Tensor constant(const Scalar& value, ShapeRef shape, const Tensor& like, std::optional<at::ScalarType> dtype = {});
 
 }  // namespace safeops::ops

@@ -17,7 +17,6 @@ namespace safeops::ops {
 c10::OperatorHandle define_op(const std::string& schema);
 void implement_op(const c10::OperatorHandle& op, c10::DispatchKey key, torch::CppFunction&& kernel);
 
-// `x[i, :, j]` has an undefined tensor in the middle.
 using Indices = c10::SmallVector<Tensor, 4>;
 
 struct PublicOp {
@@ -45,7 +44,7 @@ decltype(auto) unbox(const c10::IValue& value) {
     return value.isNone() ? undefined : value.toTensor();
   } else if constexpr (std::is_same_v<T, Indices>) {
     Indices indices;
-    for (const c10::IValue& index : value.toListRef()) indices.push_back(unbox<Tensor>(index));
+    for (const c10::IValue& index : value.toListRef()) indices.push_back(index.toTensor());
     return indices;
   } else if constexpr (std::is_same_v<T, std::optional<std::string_view>>) {
     return value.isNone() ? std::nullopt : T(value.toStringView());

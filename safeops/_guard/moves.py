@@ -11,7 +11,7 @@ from torch import Tensor
 from safeops._guard.rule import Call, IndexArg, Rule
 from safeops._native import library
 from safeops._ops import gather, scatter, slices
-from safeops._ops.aten import Indices
+from safeops._ops.aten import Indices, tensors_and_slices
 from safeops._ops.dispatch import eager
 
 
@@ -69,7 +69,7 @@ def _ours(
 
 
 def _index(call: Call, input: Tensor, indices: Indices) -> Tensor:
-    return eager.index(input, indices, call.on_fault, call.finite)
+    return eager.index(input, *tensors_and_slices(indices), call.on_fault, call.finite)
 
 
 def _index_put(
@@ -81,7 +81,8 @@ def _index_put(
         stock = torch.ops.aten.index_put_ if call.is_in_place else torch.ops.aten.index_put
         return stock(input, indices, values)  # type: ignore[no-any-return]
     put = eager.index_put_ if call.is_in_place else eager.index_put
-    return put(input, indices, values, accumulate, call.on_fault, "off" if is_scalar else call.finite)
+    finite = "off" if is_scalar else call.finite
+    return put(input, *tensors_and_slices(indices), values, accumulate, call.on_fault, finite)
 
 
 def _take(call: Call, input: Tensor, index: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def as_tensor(op: str, name: str, value: Any) -> Any:
 def _as_indices(op: str, name: str, value: Any) -> list[Any]:
     if not isinstance(value, (tuple, list)):
         raise _wrong_type(op, name, "tuple of Tensors", value)
-    return [None if index is None else as_tensor(op, name, index) for index in value]
+    return [as_tensor(op, name, index) for index in value]
 
 
 def _as_int(op: str, name: str, value: Any) -> Any:
@@ -93,7 +93,7 @@ def _as_str(op: str, name: str, value: Any) -> str:
 
 CONVERTERS: dict[str, Callable[[str, str, Any], Any]] = {
     "Tensor": as_tensor,
-    "List[Optional[Tensor]]": _as_indices,
+    "List[Tensor]": _as_indices,
     "int": _as_int,
     "number": _as_number,
     "float": _as_float,

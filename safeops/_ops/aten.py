@@ -36,7 +36,13 @@ def subscript(input: Tensor, key: Any, on_fault: OnFault | None, finite: Finite 
     if not indices:
         return input[key]
     ops = traced if is_dynamo_compiling() else eager
-    return ops.index(input[view], indices, on_fault, finite)
+    return ops.index(input[view], *tensors_and_slices(indices), on_fault, finite)
+
+
+def tensors_and_slices(indices: Indices) -> tuple[list[Tensor], int]:
+    """As the ops take them: each None becomes one bit."""
+    slices = [1 << at for at, index in enumerate(indices) if index is None]
+    return [index for index in indices if index is not None], sum(slices)
 
 
 def _split_key(input: Tensor, key: object) -> tuple[Any, Indices]:

@@ -10,8 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from safeops._faults.settings import Finite, OnFault
 from safeops._ops.dispatch import eager, traced
 
-# The op takes None for the guard. Stock takes it only from a subscript.
-_NO_NONE = "index_put(): argument 'indices' must be tuple of Tensors, but holds None"
+_NO_SLICES = 0  # only a subscript can have any
 
 
 def index_put(
@@ -24,11 +23,8 @@ def index_put(
     finite: Finite | None = None,
 ) -> Tensor:
     """`torch.index_put`, checking each index of each index tensor, and each value that it writes."""
-    for index in indices if isinstance(indices, (tuple, list)) else ():
-        if index is None:
-            raise TypeError(_NO_NONE)
     ops = traced if is_dynamo_compiling() else eager
-    return ops.index_put(input, indices, values, accumulate, on_fault, finite)
+    return ops.index_put(input, indices, _NO_SLICES, values, accumulate, on_fault, finite)
 
 
 def index_put_(
@@ -41,8 +37,5 @@ def index_put_(
     finite: Finite | None = None,
 ) -> Tensor:
     """`input.index_put_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
-    for index in indices if isinstance(indices, (tuple, list)) else ():
-        if index is None:
-            raise TypeError(_NO_NONE)
     ops = traced if is_dynamo_compiling() else eager
-    return ops.index_put_(input, indices, values, accumulate, on_fault, finite)
+    return ops.index_put_(input, indices, _NO_SLICES, values, accumulate, on_fault, finite)

@@ -6,6 +6,7 @@
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/where.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/embedding.h"
 #include "torch/ops/linear.h"
@@ -71,15 +72,15 @@ class Bag final : public Primitive {
     require(table.dim() == 2, "the table has the wrong rank");
     const int64_t width = table.size(1), count = tensors[2].numel() - extras[2].toBool();
     if (width == 0) {  // the kernel checks as it goes along a row, so it needs one
-      table = kernels::zeros(table, {table.size(0), 1});
+      table = zeros(table, {table.size(0), 1});
     } else if (table.stride(1) == 0 && width > 1) {
-      table = kernels::copy_of(table);
+      table = copy_of(table);
     }
-    const Tensor out = kernels::empty(table, {count, table.size(1)});
+    const Tensor out = empty(table, {count, table.size(1)});
     const Tensor scales = extras[1].toBool() ? tensors[3].contiguous() : Tensor();
     kernels::reduce_bags(out, table, tensors[1], tensors[2].contiguous(), scales,
                          choice_from_extra<BagMode>(kBagModeNames, extras[0]), indexing.skipped, check);
-    return width > 0 ? out : kernels::empty(table, {count, 0});
+    return width > 0 ? out : empty(table, {count, 0});
   }
 
   Tensors save(const Arguments& arguments, const Tensor&, bool is_for_tangent) const override {

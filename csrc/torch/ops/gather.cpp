@@ -96,8 +96,8 @@ Tensor take(const CheckConfig& check, const Tensor& input, const Tensor& index) 
   return linear::gather(at_least_1d(input), index, subscripts::flat_indexing(check, input, index), check);
 }
 
-Tensor index(const CheckConfig& check, const Tensor& input, const Indices& indices) {
-  const auto flat = subscripts::as_one_index(input, subscripts::validated(check, input, indices), check);
+Tensor index(const CheckConfig& check, const Tensor& input, const Indices& indices, int64_t slices) {
+  const auto flat = subscripts::as_one_index(input, subscripts::validated(check, input, indices, slices), check);
   return linear::gather(input, flat.index, flat.indexing, flat.check);
 }
 
@@ -121,7 +121,7 @@ const bool kDefined[] = {
                    "Tensor(a!)"},
                   take_along_dim),
     define_public({"take", "Tensor input, Tensor index", {"take", "index", "input"}}, take),
-    define_public({"index", "Tensor input, Tensor?[] indices", {"index", {}, "input"}}, index),
+    define_public({"index", "Tensor input, Tensor[] indices, int slices", {"index", {}, "input"}}, index),
 };
 
 }  // namespace

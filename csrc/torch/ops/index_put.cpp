@@ -1,6 +1,7 @@
 // index_put and put. They run on our scatter kernels: stock's have no index that writes nothing.
 #include <ATen/ops/where.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/scan.h"
 #include "torch/ops/subscripts.h"
@@ -35,8 +36,9 @@ Update by_subscripts(const Tensor& input, const Indices& indices, const Tensor& 
 }
 
 template <bool kIsInPlace>
-Tensor index_put(const CheckConfig& check, Tensor input, Indices indices, Tensor values, bool accumulate) {
-  indices = subscripts::validated(check, input, std::move(indices));
+Tensor index_put(const CheckConfig& check, Tensor input, Indices indices, int64_t slices, Tensor values,
+                 bool accumulate) {
+  indices = subscripts::validated(check, input, std::move(indices), slices);
   values = subscripts::beside(check, input, {"values", values}, /*may_move=*/values.dim() == 0);
   if (!kIsInPlace) promote_under_autocast(at::kCUDA, input, values);
   const bool has_one_mask = indices.size() == 1 && indices[0].defined() && subscripts::is_mask(indices[0]);
@@ -76,11 +78,12 @@ Tensor put(const CheckConfig& check, const Tensor& input, const Tensor& index, c
 const CheckConfig kIndexPut{"index_put", {}, "values"}, kPut{"put", "index", "source"};
 
 const bool kDefined[] = {
-    define_public({"index_put", "Tensor input, Tensor?[] indices, Tensor values, bool accumulate", kIndexPut},
-                  index_put<false>),
     define_public(
-        {"index_put_", "Tensor(a!) input, Tensor?[] indices, Tensor values, bool accumulate", kIndexPut, "Tensor(a!)"},
-        index_put<true>),
+        {"index_put", "Tensor input, Tensor[] indices, int slices, Tensor values, bool accumulate", kIndexPut},
+        index_put<false>),
+    define_public({"index_put_", "Tensor(a!) input, Tensor[] indices, int slices, Tensor values, bool accumulate",
+                   kIndexPut, "Tensor(a!)"},
+                  index_put<true>),
     define_public({"put", "Tensor input, Tensor index, Tensor source, bool accumulate", kPut}, put<false>),
     define_public({"put_", "Tensor(a!) input, Tensor index, Tensor source, bool accumulate", kPut, "Tensor(a!)"},
                   put<true>),

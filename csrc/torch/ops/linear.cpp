@@ -1,5 +1,6 @@
 #include "torch/ops/linear.h"
 
+#include "torch/allocation.h"
 #include "torch/tracking.h"
 
 namespace safeops::ops::linear {
@@ -7,7 +8,7 @@ namespace {
 
 Tensor accumulated(const Tensor& source, const Tensor& index, at::IntArrayRef shape, ScatterAction action,
                    const Indexing& indexing, const CheckConfig& check) {
-  Tensor out = kernels::zeros(source, shape);
+  Tensor out = zeros(source, shape);
   // Rows are read in sorted order, which no cache survives if they are strided.
   const bool is_strided = action == ScatterAction::kOrderedSum && source.dim() > 1 && source.stride(-1) > 1;
   kernels::scatter(out, is_strided ? source.contiguous() : source, index, action, indexing, check);
@@ -38,7 +39,7 @@ class Scatter final : public Primitive {
 
   Tensor compute(const Arguments& arguments) const override {
     const auto& [tensors, extras, indexing, check] = arguments;
-    Tensor out = kernels::copy_of(tensors[0]);
+    Tensor out = copy_of(tensors[0]);
     kernels::scatter(out, tensors[2], tensors[1], action_in(extras[0]), indexing, check, extras[1].toScalar());
     return out;
   }
@@ -52,8 +53,8 @@ class Scatter final : public Primitive {
       if (!is_one(alpha)) grad_source = grad_source.mul(alpha.isComplex() ? alpha.conj() : alpha);
     }
     if (needed[0] && action_in(saved.extras[0]) == ScatterAction::kAssign) {
-      const Tensor zeros = constant(0, saved.indexing.dense_shape(saved.shape, index.sym_sizes()), grad);
-      grad_base = scatter(grad, index, zeros, ScatterAction::kAssign, 1, saved.indexing, saved.check.silent());
+      const Tensor nothing = constant(0, saved.indexing.dense_shape(saved.shape, index.sym_sizes()), grad);
+      grad_base = scatter(grad, index, nothing, ScatterAction::kAssign, 1, saved.indexing, saved.check.silent());
     } else if (needed[0]) {
       grad_base = grad;
     }
@@ -76,7 +77,7 @@ const Primitive& kScatter = *new Scatter("scatter", "SafeopsScatterBackward",
 
 Tensor Gather::compute(const Arguments& arguments) const {
   const Tensor &table = arguments.tensors[0], &index = arguments.tensors[1];
-  Tensor out = kernels::empty(table, arguments.indexing.dense_shape(table.sizes(), index.sizes()));
+  Tensor out = empty(table, arguments.indexing.dense_shape(table.sizes(), index.sizes()));
   kernels::gather(out, table, index, arguments.indexing, arguments.check);
   return out;
 }

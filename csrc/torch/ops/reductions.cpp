@@ -5,6 +5,7 @@
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/where.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/linear.h"
 #include "torch/tracking.h"
@@ -12,20 +13,30 @@
 namespace safeops::ops::reductions {
 namespace {
 
-Tensor scatter_ones(Tensor index, ShapeRef shape, at::ScalarType dtype, ScatterAction action, const Indexing& indexing,
-                    const CheckConfig& check) {
-  Shape small(shape);
-  for (int64_t axis = 0; axis < static_cast<int64_t>(shape.size()); ++axis) {
-    if (axis == indexing.dim) continue;
-    if (!indexing.is_by_element()) {
-      if (axis >= indexing.batch_dims) small[axis] = 1;
-    } else if (index.sym_stride(axis) == 0 && index.sym_size(axis) > 0 && index.sym_size(axis) == shape[axis]) {
-      index = index.narrow(axis, 0, 1);
-      small[axis] = 1;
+// Ones to scatter, and the smallest table that then stands for one of `shape`.
+struct Ones {
+  Ones(const Tensor& whole_index, ShapeRef shape, at::ScalarType dtype, const Indexing& indexing)
+      : index(whole_index), table_shape(shape) {
+    for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+      if (axis == indexing.dim) continue;
+      if (!indexing.is_by_element()) {
+        if (axis >= indexing.batch_dims) table_shape[axis] = 1;
+      } else if (index.sym_stride(axis) == 0 && index.sym_size(axis) > 0 && index.sym_size(axis) == shape[axis]) {
+        index = narrowed_for_reading(index, axis, 1);
+        table_shape[axis] = 1;
+      }
     }
+    values = constant(1, indexing.dense_shape<SymInt>(table_shape, index.sym_sizes()), index, dtype);
   }
-  const Tensor ones = constant(1, indexing.dense_shape<SymInt>(small, index.sym_sizes()), index, dtype);
-  return linear::accumulate(ones, index, small, action, indexing, check.silent());
+
+  Tensor index, values;
+  Shape table_shape;
+};
+
+Tensor scatter_ones(const Tensor& index, ShapeRef shape, at::ScalarType dtype, ScatterAction action,
+                    const Indexing& indexing, const CheckConfig& check) {
+  const Ones ones(index, shape, dtype, indexing);
+  return linear::accumulate(ones.values, ones.index, ones.table_shape, action, indexing, check.silent());
 }
 
 // `term_counts(...) > 0`, at less cost.
@@ -40,10 +51,10 @@ Tensor start_afresh(const Tensor& base, const Tensor& reached, ScatterAction act
   const Scalar start = identity(action, base);
   const int64_t rows = base.size(0);
   const bool by_rows = indexing.dim == 0 && rows > 1 && reached.numel() == rows && rows < base.numel() / 4;
-  if (!by_rows || base.numel() < kLeastElementsToMove) return kernels::copy_of(base).masked_fill_(reached, start);
+  if (!by_rows || base.numel() < kLeastElementsToMove) return copy_of(base).masked_fill_(reached, start);
   // Whole rows: stock's elementwise selects are several times slower than moving them.
   const Tensor kept = at::arange(rows, base.options().dtype(at::kLong)).masked_fill_(reached.view(-1), -1);
-  Tensor out = kernels::empty(base, base.sizes()).fill_(start);
+  Tensor out = empty(base, base.sizes()).fill_(start);
   kernels::scatter(out, base, kept, ScatterAction::kAssign, kRows, check.silent());
   return out;
 }
@@ -117,8 +128,8 @@ struct Combined {
 
   // The gradient of an extreme, as `partials` gives it, with two tensors of the source's size and not eight.
   Tensors shares_in_place(const Tensor& grad, c10::ArrayRef<bool> needed) const {
-    const Tensor wins = spread(result).eq_(source), base_wins = kernels::copy_of(result).eq_(base);
-    const Tensor winners = kernels::copy_of(base_wins);
+    const Tensor wins = spread(result).eq_(source), base_wins = copy_of(result).eq_(base);
+    const Tensor winners = copy_of(base_wins);
     kernels::scatter(winners, wins, index, ScatterAction::kOrderedSum, indexing, silent);
     // Clamped to [1, 1], the result is 1, or NaN if it is NaN.
     const Tensor shares = grad / winners.clamp_min_(1).mul_(result.clamp(1, 1));
@@ -145,7 +156,7 @@ class Combine final : public Primitive {
     const auto& [tensors, extras, indexing, check] = arguments;
     const Tensor &base = tensors[0], &index = tensors[1];
     const ScatterAction action = action_in(extras[0]);
-    Tensor out = extras[1].toBool() ? kernels::copy_of(base)
+    Tensor out = extras[1].toBool() ? copy_of(base)
                                     : start_afresh(base, is_reached(index, base.sym_sizes(), indexing, check), action,
                                                    indexing, check);
     kernels::scatter(out, tensors[2], index, action, indexing, check);
@@ -186,6 +197,20 @@ Tensor term_counts(const Tensor& index, ShapeRef shape, const Indexing& indexing
   return scatter_ones(index, shape, at::kLong, ScatterAction::kSum, indexing, check);
 }
 
+Tensor counts_with_self(const Tensor& index, const Tensor& table, const Indexing& indexing, const CheckConfig& check) {
+  // While float32 counts exactly, the division needs no conversion, and the counts can start from one.
+  constexpr int64_t kMostExactCount = (1 << 24) - 1;
+  if (!is_on_host(index) || !is_on_host(table) || table.scalar_type() != at::kFloat ||
+      index.numel() > kMostExactCount) {
+    return term_counts(index, table.sym_sizes(), indexing, check) + 1;
+  }
+  const Ones ones(index, table.sym_sizes(), at::kFloat, indexing);
+  Tensor counts = empty(index, C10_AS_INTARRAYREF_SLOW(ones.table_shape), at::kFloat);
+  std::fill_n(counts.mutable_data_ptr<float>(), counts.numel(), 1);
+  kernels::scatter(counts, ones.values, ones.index, ScatterAction::kSum, indexing, check.silent());
+  return counts;
+}
+
 Tensor first_winners(const Tensor& source, const Tensor& index, const Tensor& extremes, const Indexing& indexing,
                      const CheckConfig& check) {
   const CheckConfig silent = check.silent();
@@ -210,8 +235,9 @@ ScatterAction sum_for_mean(const Tensor& terms) {
   return is_narrow ? ScatterAction::kOrderedSum : ScatterAction::kSum;
 }
 
-Tensor mean_of(const Tensor& sums, const Tensor& counts) {
-  const Tensor divisors = counts.clamp_min(1);
+Tensor mean_of(const Tensor& sums, const Tensor& counts) { return divided(sums, counts.clamp_min(1)); }
+
+Tensor divided(const Tensor& sums, const Tensor& divisors) {
   const bool is_integral = c10::isIntegralType(sums.scalar_type(), true);
   // float16 cannot hold a large count.
   return (is_integral ? sums.div(divisors, "floor") : at_least_float32(sums) / divisors).to(sums.scalar_type());

@@ -1,5 +1,6 @@
 #include "torch/ops/scan.h"
 
+#include "torch/allocation.h"
 #include "torch/kernels.h"
 #include "torch/ops/arguments.h"
 #include "torch/primitive.h"
@@ -50,7 +51,7 @@ class Sanitize final : public Primitive {
   Tensor compute(const Arguments& arguments) const override {
     const auto& [tensors, extras, indexing, check] = arguments;
     const int64_t size = extras[0].toInt();
-    Tensor copy = kernels::empty(tensors[0], tensors[0].sizes(), at::kLong);
+    Tensor copy = empty(tensors[0], tensors[0].sizes(), at::kLong);
     const IndexRule rule{size, indexing.skipped, extras[1].toBool(), indexing.wraps ? size : 0};
     kernels::scan_indices(tensors[0], copy, rule, indexing.dim, check);
     return copy;

@@ -1,6 +1,7 @@
 // scatter, scatter_add, scatter_reduce and index_reduce, out of place and in place; and one_hot.
 #include <ATen/TensorOperators.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/linear.h"
@@ -83,23 +84,38 @@ ScatterAction action_for(std::string_view reduce, const Tensor& input, const Che
   return is_max ? kMax : is_min ? kMin : reduce == "sum" ? kSum : kProduct;
 }
 
-// For the reductions that have to know which elements are reached, or how often.
-Tensor reduced_with_counts(const Tensor& input, const Update& update, bool is_mean, bool include_self) {
-  const Tensor table = at_least_1d(input);
-  Tensor result;
-  if (is_sum(update.action)) {
-    const Tensor counts = reductions::term_counts(update.index, table.sym_sizes(), update.indexing, update.check);
-    result = apply_update(include_self ? table : table.masked_fill(counts.to(at::kBool), 0), update);
-    if (is_mean) result = reductions::mean_of(result, include_self ? counts + 1 : counts);
-  } else {
-    result = reductions::combine(table, update.index, update.fitted_source(), update.action, include_self,
-                                 update.indexing, update.check);
-  }
-  return input.dim() > 0 ? result : result.squeeze(0).clone();
+Tensor divisors_for(const Tensor& table, const Update& update) {
+  return reductions::counts_with_self(update.index, table, update.indexing, update.check);
 }
 
-// A nonlinear reduction saves its input for backward, so that must not be what is overwritten.
+// Then the sums need no copy to be divided in.
+bool divides_in_place(const Tensor& table, const Update& update) {
+  return (table.scalar_type() == at::kFloat || table.scalar_type() == at::kDouble) &&
+         are_untracked({table, update.index, update.source});
+}
+
+// For the reductions that have to know which elements are reached, or how often.
+Tensor reduced_with_counts(const Tensor& input, const Update& update, bool is_mean, bool include_self) {
+  if (input.dim() == 0)
+    return reduced_with_counts(input.unsqueeze(0), update, is_mean, include_self).squeeze(0).clone();
+  if (!is_sum(update.action)) {
+    return reductions::combine(input, update.index, update.fitted_source(), update.action, include_self,
+                               update.indexing, update.check);
+  }
+  const Tensor counts =
+      include_self ? Tensor() : reductions::term_counts(update.index, input.sym_sizes(), update.indexing, update.check);
+  const Tensor sums = apply_update(include_self ? input : input.masked_fill(counts.to(at::kBool), 0), update);
+  if (!is_mean) return sums;
+  const Tensor divisors = include_self ? divisors_for(input, update) : counts.clamp_min(1);
+  return divides_in_place(input, update) ? sums.div_(divisors) : reductions::divided(sums, divisors);
+}
+
 Tensor overwrite_with_counts(const Tensor& input, const Update& update, bool is_mean, bool include_self) {
+  if (is_mean && include_self && input.dim() > 0 && divides_in_place(input, update)) {
+    const Tensor divisors = divisors_for(input, update);
+    return apply_in_place(input, update).div_(divisors);
+  }
+  // A nonlinear reduction saves its input for backward, so that must not be what is overwritten.
   const bool is_saved = !is_sum(update.action) && !are_untracked({input, update.source});
   const Tensor result = reduced_with_counts(is_saved ? input.clone() : input, update, is_mean, include_self);
   return overwrite(update.check, input, result, {update.index, update.source});

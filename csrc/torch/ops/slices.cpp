@@ -1,6 +1,7 @@
 // index_add, index_copy and index_fill, each out of place and in place.
 #include <ATen/ops/where.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/scan.h"

@@ -4,6 +4,7 @@
 #include <ATen/ops/meshgrid.h>
 #include <ATen/ops/stack.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/linear.h"
 #include "torch/tracking.h"

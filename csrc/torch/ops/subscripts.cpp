@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/scan.h"
 
 namespace safeops::ops::subscripts {
@@ -51,12 +52,26 @@ void fill_gaps(const Tensor& input, Parts& parts) {
   }
 }
 
+// `part + size * flat`.
+Tensor extended(const Tensor& flat, const SymInt& size, const Tensor& part) {
+  constexpr int64_t kMostForOneThread = 4096;  // up to here, stock takes longer to set up than to add
+  const auto is_simple = [](const Tensor& index) { return is_on_host(index) && index.is_contiguous(); };
+  if (!is_simple(flat) || !is_simple(part) || flat.sizes() != part.sizes() || part.numel() > kMostForOneThread) {
+    return part.add(flat, size);
+  }
+  Tensor sum = empty(part, part.sizes());
+  const int64_t *const outer = flat.const_data_ptr<int64_t>(), weight = size.expect_int();
+  std::transform(outer, outer + flat.numel(), part.const_data_ptr<int64_t>(), sum.mutable_data_ptr<int64_t>(),
+                 [weight](int64_t before, int64_t own) { return before * weight + own; });
+  return sum;
+}
+
 // One index through dimensions `first` and after: negative where any part is bad.
 Tensor flattened(const Tensor& input, const Parts& parts, size_t first) {
   Tensor flat = parts[first];
   for (size_t dim = first + 1; dim < parts.size(); ++dim) {
     if (dim > 1) flat = flat.clamp_min(-1);  // or the product could overflow
-    flat = parts[dim].add(flat, input.sym_size(dim));
+    flat = extended(flat, input.sym_size(dim), parts[dim]);
   }
   return flat;
 }
@@ -70,7 +85,10 @@ Tensor beside(const CheckConfig& check, const Tensor& input, const Named& other,
   return tensor;
 }
 
-Indices validated(const CheckConfig& check, const Tensor& input, Indices indices) {
+Indices validated(const CheckConfig& check, const Tensor& input, Indices indices, uint64_t slices) {
+  for (size_t at = 0; at < indices.size() && slices != 0; ++at, slices >>= 1) {
+    if (slices & 1) indices.insert(indices.begin() + at, Tensor());
+  }
   require_tensors(check, {{"input", input}});
   int64_t end = 0;
   for (Tensor& index : indices) {

@@ -13,7 +13,9 @@ inline bool is_mask(const Tensor& index) {
 // As in stock, indices and a single value may be on the CPU.
 Tensor beside(const CheckConfig& check, const Tensor& input, const Named& other, bool may_move = true);
 
-Indices validated(const CheckConfig& check, const Tensor& input, Indices indices);
+// `x[i, :, j]` comes as the indices (i, j) and the slices 0b010, since TorchScript cannot trace a list that holds None.
+// The result has an undefined tensor for each slice.
+Indices validated(const CheckConfig& check, const Tensor& input, Indices indices, uint64_t slices);
 
 // For take and put, which count through the whole of `input`.
 Indexing flat_indexing(const CheckConfig& check, const Tensor& input, const Tensor& index);

@@ -51,11 +51,11 @@ class Parameter {
  private:
   static bool push_indices(PyObject* sequence, torch::jit::Stack& stack, HeldTensors& held) {
     if (!PyTuple_CheckExact(sequence) && !PyList_CheckExact(sequence)) return false;
-    c10::List<std::optional<at::Tensor>> indices;
+    c10::List<at::Tensor> indices;
     indices.reserve(PySequence_Fast_GET_SIZE(sequence));
     for (PyObject* index : c10::ArrayRef(PySequence_Fast_ITEMS(sequence), PySequence_Fast_GET_SIZE(sequence))) {
-      if (index != Py_None && !THPVariable_CheckExact(index)) return false;
-      index == Py_None ? indices.emplace_back() : indices.emplace_back(held.emplace_back(THPVariable_Unpack(index)));
+      if (!THPVariable_CheckExact(index)) return false;
+      indices.push_back(held.emplace_back(THPVariable_Unpack(index)));
     }
     stack.emplace_back(std::move(indices));
     return true;

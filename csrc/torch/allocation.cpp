@@ -1,0 +1,75 @@
+#include "torch/allocation.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+
+#include "torch/kernels.h"
+#include "torch/tracking.h"
+
+namespace safeops::ops {
+namespace {
+
+constexpr size_t kHugePageThreshold = 4 << 20;  // two huge pages, so that at least one fits
+constexpr size_t kMostBytesOnOneThread = 64 << 10;
+
+bool is_small_host_block(const Tensor& tensor) {
+  return tensor.is_cpu() && tensor.nbytes() > 0 && tensor.nbytes() <= kMostBytesOnOneThread && tensor.is_contiguous();
+}
+
+}  // namespace
+
+bool is_on_host(const Tensor& tensor) { return tensor.is_cpu() && are_plain(tensor) && !runtime::is_simulating(); }
+
+Tensor empty(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype) {
+  kernels::require_dense(like);
+  const at::ScalarType type = dtype.value_or(like.scalar_type());
+  if (!like.is_cpu()) return at::empty(shape, like.options().dtype(type));
+  Tensor out = at::detail::empty_cpu(shape, type);
+  if (out.nbytes() >= kHugePageThreshold) runtime::advise_huge_pages(out.mutable_data_ptr(), out.nbytes());
+  return out;
+}
+
+Tensor zeros(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype) {
+  Tensor out = empty(like, shape, dtype);
+  if (!is_small_host_block(out)) return out.zero_();
+  std::memset(out.mutable_data_ptr(), 0, out.nbytes());
+  return out;
+}
+
+Tensor copy_of(const Tensor& tensor) {
+  Tensor out = empty(tensor, tensor.sizes());
+  if (!is_small_host_block(tensor)) return out.copy_(tensor);
+  std::memcpy(out.mutable_data_ptr(), kernels::view_of(tensor).data, out.nbytes());
+  return out;
+}
+
+Tensor host_scalar(const Scalar& value, at::ScalarType dtype) {
+  // With one element, fill would skip the refusal for some dtypes.
+  Tensor out = at::detail::empty_cpu({2}, dtype);
+  switch (dtype) {
+    case at::kFloat: *out.mutable_data_ptr<float>() = value.toFloat(); return out;
+    case at::kLong: *out.mutable_data_ptr<int64_t>() = value.toLong(); return out;
+    case at::kBool: *out.mutable_data_ptr<bool>() = value.toBool(); return out;
+    default: return out.fill_(value);
+  }
+}
+
+Tensor constant(const Scalar& value, ShapeRef shape, const Tensor& like, std::optional<at::ScalarType> dtype) {
+  const at::ScalarType type = dtype.value_or(like.scalar_type());
+  if (!are_plain(like)) return like.new_full({2}, value, like.options().dtype(type)).select(0, 0).expand_symint(shape);
+  Tensor out = like.is_cpu() ? host_scalar(value, type) : empty(like, 2, type).fill_(value);
+  out.unsafeGetTensorImpl()->set_sizes_and_strides(C10_AS_INTARRAYREF_SLOW(shape), at::DimVector(shape.size(), 0));
+  return out;
+}
+
+Tensor narrowed_for_reading(const Tensor& tensor, int64_t dim, int64_t length) {
+  if (!are_plain(tensor)) return tensor.narrow(dim, 0, length);
+  Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(tensor.storage()),
+                                                         tensor.key_set(), tensor.dtype());
+  at::DimVector sizes(tensor.sizes());
+  sizes[dim] = length;
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, tensor.strides(), tensor.storage_offset());
+  return view;
+}
+
+}  // namespace safeops::ops
