@@ -15,8 +15,6 @@ from tests.witness import IndexWitness
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
 DEVICES = ("cpu", "simulated", "cuda")
-# They build and install packages, and may run pip.
-FILES_WITH_NETWORK = ("test_install.py", "test_wheels.py")
 
 
 def pytest_addoption(parser):
@@ -29,7 +27,6 @@ def chosen_devices(config):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "network: may use the network, which only these and the slow tests can reach")
     devices = chosen_devices(config)
     if not set(devices) <= set(DEVICES):
         raise pytest.UsageError(f"--devices takes some of {','.join(DEVICES)}")
@@ -46,8 +43,6 @@ def pytest_itemcollected(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if "sim" in item.fixturenames or params.get("device") == "simulated":
         item.add_marker("simulator")
-    if item.path.name in FILES_WITH_NETWORK:
-        item.add_marker("network")
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,6 @@
 """Everything that needs a real GPU, with no network. Writes a JSON report, and each test's result as it comes.
 
-It uses the Python that runs it, which needs torch, numpy, pybind11, ninja, pytest and tqdm. It stops after nine
+It uses the Python that runs it, which needs torch, numpy, ninja, pytest and tqdm. It stops after nine
 minutes, and the same command with --resume goes on from there.
 
 Exit status: 0 if all passed, 1 if something failed, 3 if nothing has failed and some is still to run.

@@ -31,7 +31,7 @@ def torchrun(*arguments):
 
 @needs_gloo
 def test_two_ranks(tmp_path):
-    result = torchrun(ROOT / "tests" / "on_two_ranks.py", tmp_path)
+    result = torchrun(ROOT / "tests" / "integrations" / "on_two_ranks.py", tmp_path)
     reports = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
     assert [list(report) for report in reports] == [SCENARIOS] * 2, result.stderr
     if failures := [failure for report in reports for failure in report.values() if failure]:

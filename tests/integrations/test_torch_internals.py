@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import safeops
 from safeops import _torch_internals as internals
 from safeops._guard.table import RULES
-from tests.support import ROOT, run_python
+from tests.support import run_python
 
 aten = torch.ops.aten
 
@@ -35,8 +35,8 @@ def test_every_name_has_a_test_here():
 
 
 def test_no_other_module_uses_a_private_name_that_is_not_ours():
-    trees = {path: ast.parse(path.read_text()) for path in (ROOT / "safeops").rglob("*.py")}
-    del trees[ROOT / "safeops" / "_torch_internals.py"]
+    trees = {path: ast.parse(path.read_text()) for path in Path(safeops.__file__).parent.rglob("*.py")}
+    del trees[Path(internals.__file__)]
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
     known = {"_replace", "_make", "_asdict", "_fields", "_exit", "_GeneratorContextManager"}  # Python's
     known |= {"_getframe", "_current_frames"}

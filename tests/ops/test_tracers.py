@@ -76,8 +76,8 @@ def test_a_functionalized_write_reaches_its_base():
     torch.testing.assert_close(*bases)
 
 
-def compiled_backward(output, grad, backend):
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend, fullgraph=True)):
+def compiled_backward(output, grad, backend, fullgraph=True):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend, fullgraph=fullgraph)):
         output.backward(grad)
 
 
@@ -105,5 +105,6 @@ def test_compiled_autograd_follows_sizes_and_options(device):
         )
     site = next_line()
     output = safeops.embedding(ids, table, finite="all")
-    fault = fault_of(compiled_backward, output, grad * NAN, "inductor")
+    # With fullgraph, Dynamo goes on to trace the code that handles any exception from the graph, and fails there.
+    fault = fault_of(compiled_backward, output, grad * NAN, "inductor", fullgraph=False)
     assert fields(fault, "phase", "argument", "call_site") == ("backward", "grad", site)

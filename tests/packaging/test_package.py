@@ -5,6 +5,7 @@ import inspect
 import json
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import safeops
 from tests.cases import CASES
 from tests.support import ROOT, STOCK_NAMES, fault_of, fields, run_python, run_script, stock
 
+PACKAGE = Path(safeops.__file__).parent
 STORED = ROOT / "tests" / "stored"
 
 
@@ -56,8 +58,8 @@ def test_imports_run_one_way():
         "__init__",
     ]
     upward = []
-    for path in (ROOT / "safeops").rglob("*.py"):
-        own = path.relative_to(ROOT / "safeops").parts[0].removesuffix(".py")
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "safeops":
                 targets = node.module.split(".")[1:2] or [alias.name for alias in node.names]
@@ -130,7 +132,7 @@ def test_importing_patches_nothing():
             found = {(module, name): value for module in modules for name, value in list(vars(module).items())}
             for cls in [value for value in found.values() if issubclass(type(value), type)]:
                 found |= {(cls, name): value for name, value in vars(cls).items()}
-            return {key: value for key, value in found.items() if hasattr(type(value), "__call__")}
+            return {key: value for key, value in found.items() if callable(value)}
 
         def patched():
             now = everything()
