@@ -77,7 +77,9 @@ TableOrder order_of(const View& table) {
     }
     next_stride = stride * table.sizes[dim];
   }
-  std::stable_sort(order.axes, order.axes + order.rank, [](auto& a, auto& b) { return a.stride > b.stride; });
+  if (order.rank > 1) {  // it allocates, even for one
+    std::stable_sort(order.axes, order.axes + order.rank, [](auto& a, auto& b) { return a.stride > b.stride; });
+  }
   return order;
 }
 
@@ -99,9 +101,15 @@ void finish_axes(Problem& problem, bool is_empty) {
 // Walks one tensor in the order of its memory. `offsets(stride, weight)` gives each axis' strides.
 template <class MakeOffsets>
 void append_memory_order(Problem& problem, const View& view, const MakeOffsets& offsets) {
+  const bool is_empty = view.numel() == 0;
+  problem.is_reordered = true;
+  problem.table = problem.dense = view.data;
+  if (!is_empty && view.is_contiguous()) {
+    append_axis(problem, view.numel(), offsets(view.element_size, 1));
+    return finish_axes(problem, false);
+  }
   std::vector<int> dims(view.rank);
   std::vector<int64_t> weights(view.rank);
-  const bool is_empty = view.numel() == 0;
   int64_t weight = 1;
   for (int dim = view.rank - 1; dim >= 0 && !is_empty; weight *= view.sizes[dim--]) weights[dim] = weight;
   std::iota(dims.rbegin(), dims.rend(), 0);
@@ -109,8 +117,6 @@ void append_memory_order(Problem& problem, const View& view, const MakeOffsets& 
   const auto order = [&](int dim) { return static_cast<uint64_t>(view.strides[dim]) - 1; };
   std::stable_sort(dims.begin(), dims.end(), [&](int a, int b) { return order(a) < order(b); });
   for (const int dim : dims) append_axis(problem, view.sizes[dim], offsets(view.byte_stride(dim), weights[dim]));
-  problem.is_reordered = true;
-  problem.table = problem.dense = view.data;
   finish_axes(problem, is_empty);
 }
 

@@ -7,6 +7,7 @@
 #include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
 
+#include "torch/allocation.h"
 #include "torch/kernels.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/scan.h"
@@ -33,15 +34,35 @@ void require_finite_loss(const Tensor& loss, const Tensor& labels, int64_t ignor
 }
 
 template <class Stock>
+Tensor unguarded(const Stock& stock, const Tensor& target) {
+  bool& is_intercepted = runtime::interception().is_on;  // or a guard would check it all again
+  const auto restore = c10::make_scope_exit([&, was = std::exchange(is_intercepted, true)] { is_intercepted = was; });
+  return stock(target);
+}
+
+// Stock's CPU kernels refuse a bad label harmlessly, so only then is there a report to make. The result is undefined if
+// they did, or if backward would read labels that may have changed since.
+template <class Stock>
+Tensor loss_if_clean_on_host(const Tensor& input, const Tensor& target, const Stock& stock) {
+  if (!is_on_host(input) || !are_untracked({input, target}) || target.scalar_type() != at::kLong || is_empty(input)) {
+    return {};
+  }
+  try {
+    return unguarded(stock, target);
+  } catch (const c10::IndexError&) {
+    return {};
+  }
+}
+
+template <class Stock>
 Tensor checked_loss(const Tensor& input, const Tensor& target, int64_t ignore_index, const CheckConfig& check,
                     const Stock& stock) {
   require_tensors(check, {{"input", input}, {"target", target}});
-  const Tensor labels = are_labels(input, target) ? sanitized_labels(input, target, ignore_index, check) : Tensor();
-  Tensor loss;
-  {
-    bool& is_intercepted = runtime::interception().is_on;  // or a guard would check it all again
-    const auto restore = c10::make_scope_exit([&, was = std::exchange(is_intercepted, true)] { is_intercepted = was; });
-    loss = stock(labels.defined() ? labels : target);
+  Tensor labels = are_labels(input, target) ? target : Tensor();
+  Tensor loss = labels.defined() ? loss_if_clean_on_host(input, labels, stock) : unguarded(stock, target);
+  if (!loss.defined()) {
+    labels = sanitized_labels(input, target, ignore_index, check);
+    loss = unguarded(stock, labels);
   }
   if (!check.finite_is(FiniteMode::kOff) && !is_empty(target)) {
     require_finite_loss(loss, labels, ignore_index, check.named({}, "output"));

@@ -243,6 +243,26 @@ Tensor divided(const Tensor& sums, const Tensor& divisors) {
   return (is_integral ? sums.div(divisors, "floor") : at_least_float32(sums) / divisors).to(sums.scalar_type());
 }
 
+Tensor divide_in_place(const Tensor& sums, const Tensor& divisors) {
+  constexpr int64_t kMostForOneThread = 4096;  // up to here, stock takes longer to set up than to divide
+  constexpr int64_t kLanes = 8;
+  const auto is_simple = [](const Tensor& tensor) {
+    return is_on_host(tensor) && tensor.scalar_type() == at::kFloat && tensor.is_contiguous();
+  };
+  const int64_t rows = sums.size(0), width = rows > 0 ? sums.numel() / rows : 0;
+  const bool is_one_a_row = divisors.numel() == rows && divisors.size(0) == rows && width % kLanes == 0;
+  if (!is_simple(sums) || !is_simple(divisors) || !is_one_a_row || sums.numel() > kMostForOneThread) {
+    return sums.div_(divisors);
+  }
+  float* values = sums.mutable_data_ptr<float>();
+  for (const float divisor : c10::ArrayRef(divisors.const_data_ptr<float>(), rows)) {
+    for (const float* const end = values + width; values != end; values += kLanes) {
+      for (int64_t lane = 0; lane < kLanes; ++lane) values[lane] /= divisor;
+    }
+  }
+  return sums;
+}
+
 Scalar identity(ScatterAction action, const Tensor& like) {
   const bool is_min = action == ScatterAction::kMin;
   if (action == ScatterAction::kProduct) return 1;

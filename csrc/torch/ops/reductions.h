@@ -24,6 +24,8 @@ Tensor at_least_float32(const Tensor& tensor);
 ScatterAction sum_for_mean(const Tensor& terms);
 Tensor mean_of(const Tensor& sums, const Tensor& counts);
 Tensor divided(const Tensor& sums, const Tensor& divisors);
+// For sums in float32 or float64 that nothing tracks, and that were just written.
+Tensor divide_in_place(const Tensor& sums, const Tensor& divisors);
 Scalar identity(ScatterAction action, const Tensor& like);
 
 }  // namespace safeops::ops::reductions

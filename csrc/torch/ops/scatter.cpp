@@ -107,13 +107,14 @@ Tensor reduced_with_counts(const Tensor& input, const Update& update, bool is_me
   const Tensor sums = apply_update(include_self ? input : input.masked_fill(counts.to(at::kBool), 0), update);
   if (!is_mean) return sums;
   const Tensor divisors = include_self ? divisors_for(input, update) : counts.clamp_min(1);
-  return divides_in_place(input, update) ? sums.div_(divisors) : reductions::divided(sums, divisors);
+  return divides_in_place(input, update) ? reductions::divide_in_place(sums, divisors)
+                                         : reductions::divided(sums, divisors);
 }
 
 Tensor overwrite_with_counts(const Tensor& input, const Update& update, bool is_mean, bool include_self) {
   if (is_mean && include_self && input.dim() > 0 && divides_in_place(input, update)) {
     const Tensor divisors = divisors_for(input, update);
-    return apply_in_place(input, update).div_(divisors);
+    return reductions::divide_in_place(apply_in_place(input, update), divisors);
   }
   // A nonlinear reduction saves its input for backward, so that must not be what is overwritten.
   const bool is_saved = !is_sum(update.action) && !are_untracked({input, update.source});
