@@ -38,9 +38,14 @@ Tensor zeros(const Tensor& like, at::IntArrayRef shape, std::optional<at::Scalar
 
 Tensor copy_of(const Tensor& tensor) {
   Tensor out = empty(tensor, tensor.sizes());
-  if (!is_small_host_block(tensor)) return out.copy_(tensor);
-  std::memcpy(out.mutable_data_ptr(), kernels::view_of(tensor).data, out.nbytes());
-  return out;
+  return copy_if_small(out, tensor) ? out : out.copy_(tensor);
+}
+
+bool copy_if_small(const Tensor& destination, const Tensor& source) {
+  if (!is_small_host_block(destination) || !is_small_host_block(source)) return false;
+  if (destination.dtype() != source.dtype() || destination.sizes() != source.sizes()) return false;
+  std::memcpy(kernels::view_of(destination, true).data, kernels::view_of(source).data, source.nbytes());
+  return true;
 }
 
 Tensor host_scalar(const Scalar& value, at::ScalarType dtype) {

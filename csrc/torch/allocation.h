@@ -12,6 +12,8 @@ bool is_on_host(const Tensor& tensor);
 Tensor empty(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype = {});
 Tensor zeros(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype = {});
 Tensor copy_of(const Tensor& tensor);
+// Copies, and returns true, only if both are small and contiguous in host memory, and alike. They must not overlap.
+bool copy_if_small(const Tensor& destination, const Tensor& source);
 
 // These convert as stock does, and so refuse a value that overflows the dtype.
 Tensor host_scalar(const Scalar& value, at::ScalarType dtype);

@@ -61,12 +61,17 @@ inline Tensor at_least_1d(const Tensor& tensor) { return tensor.dim() ? tensor :
 inline std::string axes_at_least_1d(const Tensor& tensor) { return std::string(tensor.dim() == 0, kAddedAxis); }
 
 inline Tensor broadcast(const Tensor& tensor, ShapeRef shape) {
-  return tensor.sym_sizes() == shape ? tensor : tensor.expand_symint(shape);
+  const auto is_same = [](const SymInt& own, const SymInt& wanted) { return TORCH_GUARD_OR_FALSE(own.sym_eq(wanted)); };
+  const ShapeRef sizes = tensor.sym_sizes();
+  return std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end(), is_same) ? tensor
+                                                                                     : tensor.expand_symint(shape);
 }
 
 inline std::string broadcast_axes(const Tensor& tensor, ShapeRef shape) {
   std::string axes(shape.size() - tensor.dim(), kAddedAxis);
-  for (const SymInt& size : tensor.sym_sizes()) axes += size == shape[axes.size()] ? kOwnAxis : kBroadcastAxis;
+  for (const SymInt& size : tensor.sym_sizes()) {
+    axes += TORCH_GUARD_OR_FALSE(size.sym_eq(shape[axes.size()])) ? kOwnAxis : kBroadcastAxis;
+  }
   return axes;
 }
 

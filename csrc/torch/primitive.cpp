@@ -97,9 +97,9 @@ void Primitive::differentiate_in_place(const Arguments& arguments, c10::function
   const Tensor& target = arguments.tensors[0];
   torch::autograd::check_inplace(target, true);
   const NodePointer node = BackwardNode::make(*this, arguments);
+  static_cast<BackwardNode&>(*node).keep(save(arguments, {}, false), {});  // first, since saving can fail
   mutate();
   torch::autograd::rebase_history(target, node);
-  static_cast<BackwardNode&>(*node).keep(save(arguments, target, false), target);
 }
 
 Tensors Primitive::save(const Arguments& arguments, const Tensor&, bool) const {

@@ -39,7 +39,7 @@ class Primitive {
   virtual ~Primitive() = default;
 
   Tensor operator()(const Arguments& arguments) const;
-  // Gives the first tensor the history of this op, which `mutate` applies to it in place.
+  // Gives the first tensor the history of this op, which `mutate` applies to it in place. It must not save its output.
   void differentiate_in_place(const Arguments& arguments, c10::function_ref<void()> mutate) const;
 
   virtual Tensor compute(const Arguments& arguments) const = 0;

@@ -47,9 +47,10 @@ void define_overload(const PublicOp& op, const boxing::Body& body, bool has_out)
       define_op(c10::str(op.name, has_out ? ".checked_out(" : ".checked(", op.arguments,
                          ", str? on_fault=None, str? finite=None, str? call_site=None",
                          has_out ? ", *, Tensor(a!) out) -> " : ") -> ", has_out ? op.returns_with_out : op.returns));
-  // The last two have fallbacks that would take the op as a whole.
+  // The others have fallbacks that would take the op as a whole.
   using Key = c10::DispatchKey;
-  for (const Key key : {Key::CompositeImplicitAutograd, Key::FuncTorchBatchedDecomposition, Key::Functionalize}) {
+  for (const Key key : {Key::CompositeImplicitAutograd, Key::FuncTorchBatchedDecomposition, Key::Functionalize,
+                        Key::Conjugate, Key::Negative}) {
     auto kernel = std::make_unique<PublicKernel>(op, body, has_out);
     implement_op(handle, key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
   }

@@ -61,9 +61,10 @@ def _as_indices(op: str, name: str, value: Any) -> list[Any]:
 
 
 def _as_int(op: str, name: str, value: Any) -> Any:
-    if isinstance(value, bool) or not (isinstance(value, (int, torch.SymInt)) or hasattr(value, "__index__")):
+    is_integer = isinstance(value, (int, torch.SymInt))
+    if not (is_integer or hasattr(value, "__index__")) or (name == "dim" and isinstance(value, bool)):
         raise _wrong_type(op, name, "int", value)
-    integer = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    integer = value if is_integer else operator.index(value)
     if not is_compiling() and isinstance(integer, int) and not -(2**63) <= integer < 2**63:
         raise ValueError(f"{op}(): argument '{name}' must fit int64, but is {integer}")
     return integer
@@ -79,7 +80,9 @@ def _as_number(op: str, name: str, value: Any) -> Any:
 
 
 def _as_float(op: str, name: str, value: Any) -> float:
-    return float(_as_number(op, name, value))
+    if value is None and name == "norm_type":  # which stock reads only beside `max_norm`
+        return 2.0
+    return float(value if isinstance(value, Tensor) else _as_number(op, name, value))
 
 
 def _as_bool(op: str, name: str, value: Any) -> bool:

@@ -12,11 +12,12 @@ from typing import Any, Protocol
 
 import torch
 import torch.fx
+from torch.compiler import is_compiling
 
 from safeops import _torch_internals
 from safeops._faults.errors import SafeOpsError
 from safeops._native import library
-from safeops._ops import subclasses
+from safeops._ops import sizes_from_data, subclasses
 from safeops._ops.arguments import CONVERTERS, as_tensor, options_and_call_site
 
 _ADDED_BY_SAFEOPS = ("on_fault", "finite", "call_site", "out")
@@ -25,6 +26,7 @@ _ADDED_BY_SAFEOPS = ("on_fault", "finite", "call_site", "out")
 def _through_dispatcher(name: str) -> Callable[..., Any]:
     packet, shown_name = getattr(torch.ops.safeops, name), name.removeprefix("grouped_")
     op, op_with_out = packet.checked, getattr(packet, "checked_out", None)
+    read_sizes = sizes_from_data.step_for(name)
     parameters = tuple(
         (parameter, CONVERTERS[kind], is_optional)
         for parameter, kind, is_optional in _torch_internals.parameters_of(op)
@@ -40,6 +42,8 @@ def _through_dispatcher(name: str) -> Callable[..., Any]:
             else convert(shown_name, parameter, value)
             for (parameter, convert, is_optional), value in zip(parameters, values, strict=False)
         ]
+        if read_sizes is not None and is_compiling() and (op_with_out is None or values[-1] is None):
+            arguments = read_sizes(*arguments)
         arguments += options_and_call_site(values[len(parameters)], values[len(parameters) + 1])
         try:
             if op_with_out is None or values[-1] is None:

@@ -88,7 +88,9 @@ def test_code_that_is_made_and_freed(device):
 
 @pytest.mark.parametrize("name", ['a "quoted" \\ name', "two\nlines\0", "名前", "\udcff", "Move"])
 @pytest.mark.parametrize("mode", ["raise", "defer"])
-def test_a_name_stays_text(name, mode, device):
+def test_a_name_stays_text(name, mode, device, caplog):
+    caplog.set_level("CRITICAL", "safeops")  # xdist cannot send a captured surrogate
+
     def call():
         safeops.check_range(torch.tensor([0, 9], device=device), 0, 3, name, on_fault=mode)
         safeops.check()

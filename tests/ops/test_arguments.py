@@ -172,6 +172,8 @@ m.embedding_bag(i, x, mode="sum", per_sample_weights=v.float())
 m.embedding_bag(i, x, padding_idx=3)
 m.embedding(T(1), x)
 m.embedding(e, x)
+m.embedding(v, x, norm_type=None)
+m.embedding(v, x, max_norm=T(1.0)).round(decimals=4)
 m.embedding(v, Z(3, 0))
 m.embedding(e, Z(0, 3))
 m.embedding(i.short(), x)
@@ -213,6 +215,41 @@ def test_a_refused_write_changes_nothing(device):
         with pytest.raises(RuntimeError, match="leaf Variable"):
             safeops.scatter_(target, 0, torch.tensor([1], device=device), 1.0)
     assert not leaf.any()
+
+
+def test_a_write_whose_index_cannot_be_saved_changes_nothing(device):
+    with torch.inference_mode():
+        index = torch.tensor([0, 2], device=device)
+    leaf = torch.ones(3, device=device, requires_grad=True)
+    target = leaf * 2
+    with pytest.raises(RuntimeError, match="Inference tensors cannot be saved"):
+        safeops.index_add_(target, 0, index, leaf[:2])
+    assert (target.tolist(), torch.autograd.grad(target.sum(), leaf)[0].tolist()) == ([2, 2, 2], [2, 2, 2])
+
+
+def test_a_mean_that_overflows_changes_nothing(device):
+    target, index = torch.ones(2, 8, device=device), torch.zeros(2, 8, dtype=torch.long, device=device)
+    with pytest.raises(safeops.NonFiniteError):
+        safeops.scatter_reduce_(target, 0, index, torch.full_like(target, 3e38), "mean")
+    assert (target.unique().tolist(), target._version) == ([1], 0)
+
+
+def test_a_negated_view_is_written_under_inference_mode(device):
+    with torch.inference_mode():
+        table = torch.full((2, 4), 3.0, device=device)
+        safeops.embedding(torch.tensor([1], device=device), table._neg_view(), max_norm=1.0)
+    torch.testing.assert_close(table[:, 0].cpu(), torch.tensor([3, 0.5]))
+
+
+@pytest.mark.parametrize("bad", [(0, 9, 0), (9, 9, 9), (1, 1, 9), (9, 0, 0)], ids=str)
+@pytest.mark.parametrize("first", [0, 1])
+def test_no_bad_part_of_a_subscript_lands_elsewhere(bad, first, device):
+    table = torch.ones([1] * first + [4, 8, 8], device=device)
+    key = (*[slice(None)] * first, *(torch.tensor([part], device=device) for part in bad))
+    with safeops.guard(), safeops.collect() as faults:
+        table[key] = torch.zeros(1, device=device)
+        read = table[key]
+    assert (table.all(), read.any(), faults[0].value) == (True, False, 9)
 
 
 def test_resizing_out_warns(device):

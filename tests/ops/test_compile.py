@@ -93,6 +93,53 @@ def test_one_graph_serves_every_size(device):
         torch.testing.assert_close(actual, with_gradients(layer(stock, table, ids, targets), table))
 
 
+class Apply(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(safeops, *args)
+
+
+SIZED_BY_DATA = {
+    "one_hot": lambda m, x, i: m.one_hot(i),
+    "sum": lambda m, x, i: m.torch_scatter.scatter_sum(x, i, 0),
+    "softmax": lambda m, x, i: m.torch_scatter.scatter_softmax(x, i, 0),
+    "mask": lambda m, x, i: m.index_put(x, (i > 0,), x[0]),
+    "mask of rank 2": lambda m, x, i: m.index_put(x, (x > 0,), x[0, 0], True),
+}
+
+
+@pytest.mark.parametrize("name", SIZED_BY_DATA)
+@pytest.mark.parametrize("tracer", ["export", "fullgraph", "graph break"])
+def test_a_size_that_depends_on_the_data(name, tracer):
+    model, x = Apply(SIZED_BY_DATA[name]), torch.randn(4, 3)
+    if tracer == "export":
+        traced = torch.export.export(model, (x, torch.tensor([0, 1, 0, 1]))).run_decompositions().module()
+    else:
+        traced = torch.compile(model, backend="aot_eager", fullgraph=tracer == "fullgraph")
+    for index in (torch.tensor([0, 1, 0, 1]), torch.tensor([3, 2, 0, 3])):
+        torch.testing.assert_close(traced(x, index), model(x, index))
+
+
+def test_bags_of_a_dynamic_number():
+    model, table = Apply(lambda m, *args: m.embedding_bag(*args)), torch.randn(5, 2)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    for count in (3, 6):
+        inputs = torch.arange(2 * count) % 5, table, 2 * torch.arange(count)
+        torch.testing.assert_close(compiled(*inputs), stock.embedding_bag(*inputs))
+
+
+def test_an_exported_call_on_constants_keeps_its_line():
+    ids, table = torch.tensor([1]), torch.ones(3, 2)
+    site = next_line()
+    model = Apply(lambda m, x: x + m.embedding(ids, table))
+    exported = torch.export.export(model, (torch.ones(2),), strict=False).module()
+    ids += 8  # which the program holds
+    assert fault_of(exported, torch.ones(2)).call_site == site
+
+
 def test_export_with_dynamic_shapes():
     module = safeops.nn.Embedding(5, 2)
     shapes = ({0: torch.export.Dim("length")},)

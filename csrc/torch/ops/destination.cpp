@@ -2,6 +2,7 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/tracking.h"
 
@@ -65,7 +66,10 @@ bool prepare_out(const CheckConfig& check, const Tensor& out, ShapeRef shape, co
 
 Tensor write_back(const Tensor& destination, const Tensor& result) {
   runtime::raise_if_faulted();
-  return destination.copy_(result);
+  const bool is_direct = are_untracked({destination, result}) && is_writable_by_kernel(destination);
+  if (!is_direct || !copy_if_small(destination, result)) return destination.copy_(result);
+  destination.unsafeGetTensorImpl()->bump_version();
+  return destination;
 }
 
 Tensor overwrite(const CheckConfig& check, const Tensor& destination, const Tensor& result, at::TensorList unshared) {

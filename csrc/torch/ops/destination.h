@@ -20,7 +20,7 @@ bool refuse_overlap(const CheckConfig& check, const Tensor& destination, at::Ten
 bool prepare_out(const CheckConfig& check, const Tensor& out, ShapeRef shape, const Tensor& like,
                  at::TensorList unshared);
 
-// `destination.copy_(result)`, unless the call has a fault to raise.
+// `destination.copy_(result)` for a fresh result, unless the call has a fault to raise.
 Tensor write_back(const Tensor& destination, const Tensor& result);
 
 // The in-place form of an op that computed its result out of place.

@@ -84,16 +84,6 @@ ScatterAction action_for(std::string_view reduce, const Tensor& input, const Che
   return is_max ? kMax : is_min ? kMin : reduce == "sum" ? kSum : kProduct;
 }
 
-Tensor divisors_for(const Tensor& table, const Update& update) {
-  return reductions::counts_with_self(update.index, table, update.indexing, update.check);
-}
-
-// Then the sums need no copy to be divided in.
-bool divides_in_place(const Tensor& table, const Update& update) {
-  return (table.scalar_type() == at::kFloat || table.scalar_type() == at::kDouble) &&
-         are_untracked({table, update.index, update.source});
-}
-
 // For the reductions that have to know which elements are reached, or how often.
 Tensor reduced_with_counts(const Tensor& input, const Update& update, bool is_mean, bool include_self) {
   if (input.dim() == 0)
@@ -106,16 +96,15 @@ Tensor reduced_with_counts(const Tensor& input, const Update& update, bool is_me
       include_self ? Tensor() : reductions::term_counts(update.index, input.sym_sizes(), update.indexing, update.check);
   const Tensor sums = apply_update(include_self ? input : input.masked_fill(counts.to(at::kBool), 0), update);
   if (!is_mean) return sums;
-  const Tensor divisors = include_self ? divisors_for(input, update) : counts.clamp_min(1);
-  return divides_in_place(input, update) ? reductions::divide_in_place(sums, divisors)
-                                         : reductions::divided(sums, divisors);
+  const Tensor divisors = include_self
+                              ? reductions::counts_with_self(update.index, input, update.indexing, update.check)
+                              : counts.clamp_min(1);
+  const bool is_wide = sums.scalar_type() == at::kFloat || sums.scalar_type() == at::kDouble;
+  return is_wide && are_untracked({sums, divisors}) ? reductions::divide_in_place(sums, divisors)
+                                                    : reductions::divided(sums, divisors);
 }
 
 Tensor overwrite_with_counts(const Tensor& input, const Update& update, bool is_mean, bool include_self) {
-  if (is_mean && include_self && input.dim() > 0 && divides_in_place(input, update)) {
-    const Tensor divisors = divisors_for(input, update);
-    return reductions::divide_in_place(apply_in_place(input, update), divisors);
-  }
   // A nonlinear reduction saves its input for backward, so that must not be what is overwritten.
   const bool is_saved = !is_sum(update.action) && !are_untracked({input, update.source});
   const Tensor result = reduced_with_counts(is_saved ? input.clone() : input, update, is_mean, include_self);
@@ -172,10 +161,11 @@ Tensor one_hot(const CheckConfig& check, const Tensor& input, SymInt classes) {
   require_tensors(check, {{"input", input}});
   TORCH_CHECK(input.scalar_type() == at::kLong,
               "one_hot is only applicable to index tensor of type LongTensor, but got ", dtype_name(input));
-  TORCH_CHECK(classes > 0 || !is_empty(input), From{check}, "Can not infer total number of classes from empty tensor");
-  TORCH_CHECK(classes >= -1, From{check}, "num_classes must be positive, or -1 to infer it, but is ", classes);
+  TORCH_CHECK(!is_empty(input) || classes > 0, From{check}, "Can not infer total number of classes from empty tensor");
+  TORCH_CHECK(TORCH_GUARD_OR_TRUE(classes.sym_ge(-1)), From{check},
+              "num_classes must be positive, or -1 to infer it, but is ", classes);
   Shape shape = shape_of(input);
-  shape.push_back(classes == -1 ? size_for(input) : classes);
+  shape.push_back(TORCH_GUARD_OR_FALSE(classes.sym_eq(-1)) ? size_for(input) : classes);
   const Tensor index = input.unsqueeze(-1);
   return linear::accumulate(constant(1, index.sym_sizes(), index), index, shape, kAssign,
                             {.dim = input.dim(), .index_axes = {kAddedAxis}}, check);

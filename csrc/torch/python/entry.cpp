@@ -110,7 +110,8 @@ class Entry {
     HeldTensors held;
     torch::jit::Stack stack;
     stack.reserve(values.size() + 1);
-    bool is_everyday = true;
+    // Under torch.export even a call on constants needs its call site noted.
+    bool is_everyday = !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch);
     for (size_t i = 0; is_everyday && i < before_out; ++i) is_everyday = parameters_[i].push(values[i], stack, held);
     stack.emplace_back();  // the call site, which only a compiler has to note
     if (!is_everyday || (has_out && !parameters_.back().push(values.back(), stack, held))) {
