@@ -205,6 +205,11 @@ void scan_indices(const Tensor& index, const Tensor& copy, const IndexRule& rule
 
 bool is_known_to_be_finite(const Tensor& values) { return is_on_host(values) && !probe_now(values); }
 
+bool is_known_to_be_valid(const Tensor& index, const IndexRule& rule) {
+  return is_on_host(index) &&
+         !runtime::probe_now(plan_index_scan(index_view_of(index), rule, true, nullptr), runtime::kHostMemory);
+}
+
 std::optional<Fault> probe_now(const Tensor& values) {
   return runtime::probe_now(plan_probe(values), device_number(values));
 }

@@ -46,8 +46,9 @@ void scan_values(const Tensor& values, const CheckConfig& check, const std::stri
 void scan_indices(const Tensor& index, const Tensor& copy, const IndexRule& rule, std::optional<int64_t> dim,
                   const CheckConfig& check, const std::string& operands = {});
 
-// A look that needs no wait, which can save the work of excusing some values. On a GPU it is always false.
+// Looks that need no wait and report nothing, which can save a clean call some work. On a GPU they are always false.
 bool is_known_to_be_finite(const Tensor& values);
+bool is_known_to_be_valid(const Tensor& index, const IndexRule& rule);
 
 // For watch(), whose findings are no faults.
 std::optional<Fault> probe_now(const Tensor& values);

@@ -54,7 +54,7 @@ def test_the_text(device, monkeypatch):
     assert str(caught.value).splitlines() == [
         f"embedding: input[2, 17, 40] is 255, outside [0, 151), on {labels.device}",
         "  in:   semseg.0 (Embedding(151, 8))",
-        f"  at:   {os.path.join('tests', 'test_faults.py')}:{line} in test_the_text",
+        f"  at:   {os.path.join('tests', 'faults', 'test_faults.py')}:{line} in test_the_text",
         "  note: 30 of 3,000 indices are out of range, all of them 255",
         "  help: 255 likely marks unlabelled pixels, and embedding has no ignore_index; map it to a valid index first, "
         "and mask the result",

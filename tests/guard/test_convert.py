@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -173,7 +174,8 @@ def test_it_says_what_it_cannot_check():
         safeops.convert(model.state_dict())
 
 
-def test_a_stored_converted_model_opens():
+def test_a_stored_converted_model_opens(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tests.test_convert", sys.modules[__name__])  # where it says that `Scaled` is
     model = torch.load(ROOT / "tests" / "stored" / "converted.pt", weights_only=False)
     assert [table(torch.tensor(1)).item() for table in model] == [2, 6]
     assert [fault_of(table, torch.tensor(2)).value for table in model] == [2, 2]

@@ -124,7 +124,7 @@ def test_each_tensor_on_another_device_or_in_another_layout(op, device):
         if arguments[names[0]].is_meta:  # then nothing is read
             assert call(op, arguments).is_meta
             continue
-        with pytest.raises(RuntimeError, match=r"(one|same) device|Sparse"):
+        with pytest.raises(RuntimeError, match=r"(one|same) device|takes dense tensors"):
             call(op, arguments)
 
 

@@ -7,7 +7,6 @@
 #include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
 
-#include "torch/allocation.h"
 #include "torch/kernels.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/scan.h"
@@ -33,36 +32,26 @@ void require_finite_loss(const Tensor& loss, const Tensor& labels, int64_t ignor
   scan::require_finite(at::where(labels.ne(ignore_index).any(), loss.detach(), 0), check);
 }
 
-template <class Stock>
-Tensor unguarded(const Stock& stock, const Tensor& target) {
-  bool& is_intercepted = runtime::interception().is_on;  // or a guard would check it all again
-  const auto restore = c10::make_scope_exit([&, was = std::exchange(is_intercepted, true)] { is_intercepted = was; });
-  return stock(target);
-}
+int64_t class_dim(const Tensor& input) { return input.dim() == 1 ? 0 : 1; }
 
-// Stock's CPU kernels refuse a bad label harmlessly, so only then is there a report to make. The result is undefined if
-// they did, or if backward would read labels that may have changed since.
-template <class Stock>
-Tensor loss_if_clean_on_host(const Tensor& input, const Tensor& target, const Stock& stock) {
-  if (!is_on_host(input) || !are_untracked({input, target}) || target.scalar_type() != at::kLong || is_empty(input)) {
-    return {};
-  }
-  try {
-    return unguarded(stock, target);
-  } catch (const c10::IndexError&) {
-    return {};
-  }
+// Backward always gets a copy, since the caller's labels may have changed by then.
+bool need_no_copy(const Tensor& input, const Tensor& labels, int64_t ignore_index) {
+  return are_untracked(input) && labels.scalar_type() == at::kLong &&
+         kernels::is_known_to_be_valid(labels, {input.size(class_dim(input)), ignore_index, true});
 }
 
 template <class Stock>
 Tensor checked_loss(const Tensor& input, const Tensor& target, int64_t ignore_index, const CheckConfig& check,
                     const Stock& stock) {
   require_tensors(check, {{"input", input}, {"target", target}});
-  Tensor labels = are_labels(input, target) ? target : Tensor();
-  Tensor loss = labels.defined() ? loss_if_clean_on_host(input, labels, stock) : unguarded(stock, target);
-  if (!loss.defined()) {
-    labels = sanitized_labels(input, target, ignore_index, check);
-    loss = unguarded(stock, labels);
+  Tensor labels, loss;
+  if (are_labels(input, target)) {
+    labels = need_no_copy(input, target, ignore_index) ? target : sanitized_labels(input, target, ignore_index, check);
+  }
+  {
+    bool& is_intercepted = runtime::interception().is_on;  // or a guard would check it all again
+    const auto restore = c10::make_scope_exit([&, was = std::exchange(is_intercepted, true)] { is_intercepted = was; });
+    loss = stock(labels.defined() ? labels : target);
   }
   if (!check.finite_is(FiniteMode::kOff) && !is_empty(target)) {
     require_finite_loss(loss, labels, ignore_index, check.named({}, "output"));
@@ -107,7 +96,7 @@ bool are_labels(const Tensor& input, const Tensor& target) {
 }
 
 Tensor sanitized_labels(const Tensor& input, const Tensor& target, int64_t ignore_index, const CheckConfig& check) {
-  const Indexing indexing{.dim = input.dim() == 1 ? 0 : 1, .skipped = ignore_index};
+  const Indexing indexing{.dim = class_dim(input), .skipped = ignore_index};
   const Tensor wide = target.scalar_type() == at::kLong ? target : target.to(at::kLong);
   return scan::sanitized(wide, input.sym_size(indexing.dim), indexing, check, /*ignores=*/true);
 }

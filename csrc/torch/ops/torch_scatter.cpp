@@ -50,10 +50,10 @@ std::tuple<Tensor, Tensor> extreme(const CheckConfig& check, const Tensor& src, 
 
 // `src` less the largest of its group, in float32 or wider. Making it checks the arguments.
 struct Centred {
-  Centred(const Tensor& src, const Groups& checked, const CheckConfig& check)
-      : groups(checked.silent()), is_bad(checked.is_bad()) {
+  Centred(const Tensor& src, const Groups& checked, const CheckConfig& check) : groups(checked.silent()) {
     TORCH_CHECK_VALUE(src.is_floating_point(), From{check}, "needs floating point data, but got ", dtype_name(src));
     largest = checked.limit(src, ScatterAction::kMax);
+    is_bad = groups.is_bad();
     const Tensor wide = reductions::at_least_float32(scan::with_checked_gradient(src, check));
     values = (wide - groups.spread(largest)).masked_fill(is_bad, 0);
   }
