@@ -6,16 +6,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import safeops
 from safeops import _C
 from tests.cases import CASES
-from tests.simulator.device import RAW_OPS
 
 assert torch.version.cuda
 assert _C.finds_current_stream()
 assert not torch.cuda.is_initialized()
 
 names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("safeops::")]
-assert {"safeops::gather_into", "safeops::scatter_into", "safeops::embedding"} <= set(names)
+assert {"safeops::gather.checked", "safeops::scatter", "safeops::embedding"} <= set(names)
 for name in names:
-    key = "CUDA" if name.split("::")[1] in RAW_OPS else "CompositeExplicitAutograd"
+    key = "CompositeImplicitAutograd" if ".checked" in name else "CompositeExplicitAutograd"
     assert torch._C._dispatch_has_kernel_for_dispatch_key(name, key), name
 
 
