@@ -41,7 +41,7 @@ LEFT_OUT = [
     *(f"packaging/test_{name}.py" for name in ("building", "install", "wheels")),
     "kernels/test_machine_code.py",
 ]
-PYTEST = ["-q", "-m", "not slow", *(f"--ignore=tests/{name}" for name in LEFT_OUT)]
+PYTEST = ["-q", "-m", "not slow"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -88,6 +88,8 @@ def passes(wheel: Path, python: Python, tools: Tools, simulates: bool, pytest_ar
             raise ReleaseError(f"the tests would not meet the wheel and torch {python.torch}, but {found}")
 
         settings["PATH"] = f"{executable.parent}{os.pathsep}{os.environ['PATH']}"
+        # As a variable, which the rehearsal of gpu-check passes on to a pytest of its own.
+        settings["PYTEST_ADDOPTS"] = " ".join(f"--ignore=tests/{name}" for name in LEFT_OUT)
         devices = "--devices=cpu,simulated" if simulates else "--devices=cpu"
         command = [executable, "-m", "pytest", *PYTEST, devices, *pytest_arguments]
         return subprocess.run(command, cwd=tests, env=environment(**settings), check=False).returncode == 0

@@ -27,9 +27,15 @@ def options_and_call_site(on_fault: str | None, finite: str | None) -> tuple[str
         validated(on_fault=on_fault, finite=finite)
     if not is_compiling():
         return on_fault, finite, None
-    if is_exporting():
+    if _is_exporting():
         return on_fault, finite, _traced_call_site()
     return on_fault or library.on_fault, finite or library.finite, _traced_call_site()
+
+
+@_torch_internals.constant_when_traced
+def _is_exporting() -> bool:
+    """Run, and not traced: in torch 2.11 Dynamo answers True under torch.compile as well."""
+    return is_exporting()
 
 
 @_torch_internals.constant_when_traced

@@ -238,8 +238,8 @@ def test_a_fault_stays_pending_if_the_block_ends_in_another_error():
 
 
 def test_having_been_entered_it_changes_no_graph():
-    result = run_script("""
-        import torch, torch.nn.functional as F, safeops
+    prelude = """
+        import torch, torch.nn.functional as F
 
         class Model(torch.nn.Module):
             def forward(self, x, i):
@@ -249,11 +249,14 @@ def test_having_been_entered_it_changes_no_graph():
         def ops():
             program = torch.export.export(Model(), (torch.ones(3, 3)[:1], torch.zeros(3, dtype=torch.long)))
             return [node.target for node in program.run_decompositions().graph.nodes]
-
+    """
+    guarded = """
+        import safeops
         with safeops.guard():
             guarded = ops()
         print(*ops(), ops() == guarded)
-    """)
+    """
+    result = run_script(prelude + guarded)
     assert result.stdout.endswith("True\n"), result.stderr
     assert not [op for op in ("cross_entropy", "one_hot", "take_along_dim", "bag.padding_idx") if op in result.stdout]
-    assert "_assert_async" in result.stdout  # stock's own check of one_hot
+    assert result.stdout == run_script(prelude + "    print(*ops(), True)").stdout  # a process with no safeops
