@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from benchmarks import limits, machine, speed, steps, tables, targets, tiny
+from benchmarks import guarded, limits, machine, speed, steps, tables, targets, tiny
 from benchmarks.contenders import CONTENDERS
 from benchmarks.plan import Plan, Task, UnavailableError, WrongResultError
 from benchmarks.timing import Row
@@ -32,6 +32,12 @@ SECTIONS = {
     "tiny": ("tiny", tiny.tiny_calls, "host time of every op on tiny inputs, in each mode and under the guard"),
     "steps": ("steps", steps.small_models, "training steps of a GPT, a GCN and a DLRM, in float32"),
     "distilgpt2": ("distilgpt2", steps.distilgpt2, "a step under guard, watch and detect_anomaly; needs transformers"),
+    "generation": ("generation", guarded.generation, "a tiny GPT decoding token by token, under the guard"),
+    "compiled": (
+        "compiled",
+        guarded.compiled_step,
+        "a GPT-2 step compiled by Inductor (aot_eager with --quick), under the guard; needs transformers",
+    ),
 }
 
 
@@ -139,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     filters.add_argument("--phase", action="append", choices=["forward", "backward"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--on-fault", default="raise", choices=["raise", "defer", "warn"])
-    parser.add_argument("--rounds", type=int, help="samples of each contender; by default 5 to 21, as time allows")
+    parser.add_argument("--rounds", type=int, help="samples of each contender; by default each section chooses")
     parser.add_argument("--quick", action="store_true", help="small sizes: tries the benchmark, measures nothing")
     parser.add_argument("--list", action="store_true", help="name what would run, and stop")
     parser.add_argument("--json", type=Path, help="write every figure to this file")

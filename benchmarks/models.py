@@ -1,4 +1,4 @@
-"""Small models for whole training steps. `ops` is safeops or STOCK, and nothing here imports safeops."""
+"""Small models for whole steps and for generation. `ops` is safeops or STOCK, and nothing here imports safeops."""
 
 from __future__ import annotations
 
@@ -95,3 +95,65 @@ class DistilGpt2(nn.Module):
 
 
 MODELS: dict[str, Callable[[Any, int], nn.Module]] = {"GPT": Gpt, "GCN": Gcn, "DLRM": Dlrm, "distilgpt2": DistilGpt2}
+
+
+def small_gpt2() -> tuple[nn.Module, Tensor]:
+    """transformers' own code with random weights: two layers of width 128, 2,048 words, and 2 sequences of 64."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes: dict[str, Any] = {"vocab_size": 2048, "n_positions": 64, "n_embd": 128, "n_layer": 2, "n_head": 4}
+    no_dropout: dict[str, Any] = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0, use_cache=False))
+    model.loss_type = "ForCausalLM"
+    return model, ids("Zipf", 2048, 2, 64)
+
+
+class Decoder(nn.Module):
+    """Two layers of width 64 and 256 words, so that an op costs little more than its launch. Stock's ops only."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        words, length, width = 256, 8, 64
+        self.words, self.positions = nn.Embedding(words, width), nn.Embedding(length, width)
+        self.layers = nn.ModuleList(_CachedLayer(width, 4, length) for _ in range(2))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, words, bias=False)
+        self.mask = torch.ones(length, length, dtype=torch.bool).tril()
+        self.steps, self.prompt = torch.arange(length).split(1), torch.randint(words, (1, 1))
+        self.gumbel_noise = (-torch.empty(length, 1, 8).exponential_().log()).unbind()
+
+    def forward(self, token: Tensor, position: Tensor) -> Tensor:
+        x, mask = self.words(token) + self.positions(position), self.mask[position]
+        for layer in self.layers:
+            x = layer(x, position, mask)
+        logits: Tensor = self.head(self.norm(x[:, -1]))
+        return logits
+
+    @torch.no_grad()
+    def generate(self) -> Tensor:
+        """Eight tokens by top-k sampling, the same on every call. Each takes nine indexing ops."""
+        token, tokens = self.prompt, self.prompt.new_zeros(1, len(self.steps))
+        for position, noise in zip(self.steps, self.gumbel_noise, strict=True):
+            logits, candidates = self(token, position).topk(noise.shape[1])
+            token = candidates.gather(1, (logits + noise).argmax(1, keepdim=True))
+            tokens[:, position] = token
+        return tokens
+
+
+class _CachedLayer(nn.Module):
+    """Attends from one token to a static cache of keys and values."""
+
+    def __init__(self, width: int, heads: int, length: int) -> None:
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+        self.keys, self.values = (torch.zeros(1, heads, length, width // heads) for _ in range(2))
+
+    def forward(self, x: Tensor, position: Tensor, mask: Tensor) -> Tensor:
+        query, key, value = self.qkv(self.norm(x)).view(3, 1, self.keys.shape[1], 1, -1).unbind()
+        self.keys.index_copy_(2, position, key)
+        self.values.index_copy_(2, position, value)
+        x = x + self.out(F.scaled_dot_product_attention(query, self.keys, self.values, mask).view_as(x))
+        x = x + self.mlp(x)
+        return x

@@ -43,6 +43,8 @@ def _blocks(report: Row) -> Iterator[str]:
         ("tiny", "Tiny calls: 64 ids x 16", _tiny),
         ("steps", "Whole training steps", _steps),
         ("distilgpt2", "A distilgpt2 training step", _steps),
+        ("generation", "Token-by-token generation under the guard", _guarded),
+        ("compiled", "A compiled GPT-2 training step under the guard", _guarded),
         ("targets", "Targets", _targets),
     ]:
         if report[key]:
@@ -154,6 +156,19 @@ def _steps(rows: list[Row]) -> str:
     return _table(["Model", "Stock", *rows[0]["speedups"]], map(cells, rows))
 
 
+def _guarded(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        costs = row["cost_of_each_start"]
+        spread = f"{len(costs)}, from {min(costs):.3f}x to {max(costs):.3f}x"
+        return [row["mode"], _time(row, "stock"), _time(row, "guard"), f"**{row['cost']:.3f}x**", spread]
+
+    note = "Time over stock's in the same round, so lower is better: the median of each start of both processes, "
+    note += "and then the median of those."
+    if "backend" in rows[0]:
+        note += f" The backend is `{rows[0]['backend']}`."
+    return f"{note}\n\n{_table(['Mode', 'Stock', 'Guard', 'Time', 'Starts'], map(cells, rows))}"
+
+
 def _targets(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         goal = f"≤ {row['at_most']:g}x" if "at_most" in row else f"≥ {row['at_least']:g}x"
@@ -162,5 +177,6 @@ def _targets(rows: list[Row]) -> str:
 
     header = ["Target", "Goal", "Measured", "Verdict", "Cases that reach the goal"]
     note = "A figure over several cases is their geometric mean, unless it says worst. "
-    note += "In-place ops count in tiny calls only."
+    note += "In-place ops count in tiny calls only. "
+    note += "For generation and the compiled step a case is one start of the processes, and the figure is their median."
     return f"{note}\n\n{_table(header, map(cells, rows))}"

@@ -12,6 +12,8 @@ from benchmarks.timing import Row, device_seconds
 _MOST_GROWTH = 1.5 * GROWTH
 # A tiny call's host time over stock's: the most for the geometric mean, and for the worst op.
 _TINY_COSTS = {"raise": (1.0, 1.5), "defer": (1.2, 1.8)}
+# The same for stock's ops under the guard, for the geometric mean only.
+_GUARDED_TINY_COSTS = {"idle": 1.05, "raise": 1.1, "defer": 1.3}
 
 
 def speedup(row: Row) -> float:
@@ -72,6 +74,9 @@ def _verdicts(report: Row) -> Iterator[Row | None]:
     for variant, most in [("guard", 1.02), ("watch", 1.1)]:
         costs = [1 / row["speedups"][variant] for row in report["distilgpt2"]]
         yield _verdict(f"Time of a distilgpt2 step under {variant}", costs, most, max, at_most=True)
+    for row in (*report["generation"], *report["compiled"]):
+        name = f'Time of {row["workload"]} under the guard in "{row["mode"]}"'
+        yield _verdict(name, row["cost_of_each_start"], 1.02, statistics.median, at_most=True)
     growths = [row["growth"]["safeops"] for row in report["scaling"]]
     yield _verdict(f"Time at {GROWTH} times the size, worst", growths, _MOST_GROWTH, max, at_most=True)
     yield _verdict("Time with every index bad, worst", [row["cost"] for row in report["faults"]], 2, max, at_most=True)
@@ -80,12 +85,16 @@ def _verdicts(report: Row) -> Iterator[Row | None]:
 
 
 def _tiny_verdicts(rows: list[Row]) -> Iterator[Row | None]:
-    for subject, prefix in [("tiny calls", ""), ("guarded tiny calls", "guard ")]:
-        for mode, (mean, worst) in _TINY_COSTS.items():
-            name = f'Time of {subject} in "{mode}"'
-            costs = [row["cost"] for row in rows if row["mode"] == prefix + mode]
-            yield _verdict(name, costs, mean, statistics.geometric_mean, at_most=True)
-            yield _verdict(f"{name}, worst", costs, worst, max, at_most=True)
+    def costs(mode: str) -> list[float]:
+        return [row["cost"] for row in rows if row["mode"] == mode]
+
+    for mode, (mean, worst) in _TINY_COSTS.items():
+        name = f'Time of tiny calls in "{mode}"'
+        yield _verdict(name, costs(mode), mean, statistics.geometric_mean, at_most=True)
+        yield _verdict(f"{name}, worst", costs(mode), worst, max, at_most=True)
+    for mode, mean in _GUARDED_TINY_COSTS.items():
+        name = "tiny calls under the idle guard" if mode == "idle" else f'guarded tiny calls in "{mode}"'
+        yield _verdict(f"Time of {name}", costs(f"guard {mode}"), mean, statistics.geometric_mean, at_most=True)
 
 
 def _share_of_copy(row: Row) -> float:

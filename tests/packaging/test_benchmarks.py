@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import safeops
-from benchmarks import cli, limits, speed, tables, targets, timing, tiny
+from benchmarks import cli, guarded, limits, speed, tables, targets, timing, tiny
 from benchmarks.case import Case
 from benchmarks.inputs import edge_targets, ids
+from benchmarks.models import Decoder
 from benchmarks.plan import Plan, WrongResultError
 from benchmarks.stock import STOCK
 from benchmarks.verification import Reference
@@ -78,7 +79,7 @@ def test_every_op_has_a_tiny_call(run, tmp_path):
         assert timed(mode, "forward") == timed(mode, "backward") | no_gradient == {*ops, *modules, "torch_scatter"}
     for mode in ("guard raise", "guard defer", "guard idle"):
         assert timed(mode, "backward") | no_gradient >= {*STOCK_NAMES, *modules, "index", "take", "put"}
-    assert len(report["targets"]) == 8
+    assert len(report["targets"]) == 7
     assert "| Geometric mean | Forward | With backward | Worst" in (tmp_path / "a.md").read_text(encoding="utf-8")
 
 
@@ -90,7 +91,10 @@ class InThisProcess:
 
     def call(self, worker, function, mode, *arguments, **environment):
         self.modes.setdefault(worker, set()).add(mode)
-        return 1.0 if function is tiny._sample else function(mode, *arguments)
+        return 1.0 if function in (tiny._sample, guarded._sample) else function(mode, *arguments)
+
+    def close(self):
+        pass
 
 
 def time_tiny_call(op, workers):
@@ -132,6 +136,56 @@ def test_tiny_calls_are_made_25_frames_deep():
 
 def test_a_tiny_calls_cost_ignores_disturbed_samples():
     assert tiny.cost([2, 9, 9], [50, 3, 50])["cost"] == 1.5
+
+
+def test_generation(run, tmp_path):
+    report = run("-s", "generation", "--markdown", tmp_path / "a.md")
+    assert [row["mode"] for row in report["generation"]] == ["raise", "defer"]
+    assert [verdict["at_most"] for verdict in report["targets"]] == [1.02, 1.02]
+    assert "| Starts" in (tmp_path / "a.md").read_text(encoding="utf-8")
+
+
+def test_generation_reads_its_cache_and_repeats_itself():
+    model = Decoder()
+    tokens = model.generate()
+    assert model.generate().equal(tokens)
+    with torch.no_grad():
+        logits = model(tokens[:, -2:-1], model.steps[-1])
+        model.layers[0].values.zero_()
+        assert not model(tokens[:, -2:-1], model.steps[-1]).allclose(logits)
+
+
+def test_a_workload_is_built_inside_the_guard_and_checked_against_stock():
+    def build(plan):
+        with pytest.raises(IndexError) as caught:
+            torch.ones(3)[torch.tensor([3])]
+        return lambda: torch.tensor(isinstance(caught.value, safeops.SafeOpsError))
+
+    workers = InThisProcess()
+    with pytest.raises(WrongResultError, match='differs from stock in "raise"'):
+        guarded._time_workload(guarded.Workload("", build, ("raise",), 1), Plan(quick=True), workers)
+    assert workers.modes == {"stock": {"stock"}, "guard": {"raise"}}
+    with pytest.raises(WrongResultError, match="has imported safeops"):
+        guarded._sample("stock", CPU)
+
+
+def test_a_workloads_cost_ignores_drift_a_disturbed_round_and_an_odd_start():
+    drifting, disturbed, odd = ([2, 4, 8], [3, 6, 12]), ([2, 2, 2], [3, 50, 3]), ([2, 2, 2], [1, 1, 1])
+    row = guarded.cost([{"stock": theirs, "guard": ours} for theirs, ours in (drifting, disturbed, odd)])
+    assert (row["cost"], row["cost_of_each_start"]) == (1.5, [1.5, 1.5, 0.5])
+
+
+def test_the_compiled_step_is_skipped_without_transformers(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert run("-s", "compiled")["skipped"] == ["compiled: a compiled GPT-2 step: transformers is not installed"]
+
+
+@pytest.mark.slow
+def test_the_compiled_step(run, tmp_path):
+    report = run("-s", "compiled", "--markdown", tmp_path / "a.md")
+    assert [(row["mode"], row["backend"]) for row in report["compiled"]] == [("raise", "aot_eager")]
+    assert [verdict["at_most"] for verdict in report["targets"]] == [1.02]
+    assert "The backend is `aot_eager`" in (tmp_path / "a.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -240,10 +294,13 @@ def test_verdicts():
 
 
 def test_verdicts_on_host_time():
-    costs = {"raise": [0.5, 1.62], "defer": [1, 1.69], "guard defer": [1.1], "guard idle": [9], "warn": [9]}
+    costs = {"raise": [0.5, 1.62], "defer": [1, 1.69], "warn": [9]}
+    costs |= {"guard idle": [1.06], "guard raise": [0.5, 2], "guard defer": [1.25]}
     report = cli._empty_report(Plan()) | {
         "cases": [row(0.9, "nll_loss") | {"kernel_speedup": 2}, row(3, "nll_loss"), row(0.95, "log-probabilities")],
         "tiny": [{"mode": mode, "cost": cost} for mode, each in costs.items() for cost in each],
+        "generation": [{"workload": "generation", "mode": "defer", "cost_of_each_start": [1, 1.01, 9]}],
+        "compiled": [{"workload": "a step", "mode": "raise", "cost_of_each_start": [1.03]}],
     }
     assert [
         (verdict["target"], verdict.get("at_most"), round(verdict["measured"], 2), verdict["met"])
@@ -255,8 +312,11 @@ def test_verdicts_on_host_time():
         ('Time of tiny calls in "raise", worst', 1.5, 1.62, False),
         ('Time of tiny calls in "defer"', 1.2, 1.3, False),
         ('Time of tiny calls in "defer", worst', 1.8, 1.69, True),
-        ('Time of guarded tiny calls in "defer"', 1.2, 1.1, True),
-        ('Time of guarded tiny calls in "defer", worst', 1.8, 1.1, True),
+        ("Time of tiny calls under the idle guard", 1.05, 1.06, False),
+        ('Time of guarded tiny calls in "raise"', 1.1, 1, True),
+        ('Time of guarded tiny calls in "defer"', 1.3, 1.25, True),
+        ('Time of generation under the guard in "defer"', 1.02, 1.01, True),
+        ('Time of a step under the guard in "raise"', 1.02, 1.03, False),
     ]
     assert {tag for workload in WORKLOADS.values() for tag in workload.tags} >= {"nll_loss", "log-probabilities"}
 
