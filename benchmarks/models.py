@@ -155,5 +155,5 @@ class _CachedLayer(nn.Module):
         self.keys.index_copy_(2, position, key)
         self.values.index_copy_(2, position, value)
         x = x + self.out(F.scaled_dot_product_attention(query, self.keys, self.values, mask).view_as(x))
-        update: Tensor = self.mlp(x)
-        return x + update
+        result: Tensor = x + self.mlp(x)
+        return result
