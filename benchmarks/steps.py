@@ -1,6 +1,6 @@
 """Whole training steps, in processes that take turns.
 
-`guard` leaves idle overrides in the dispatcher, and importing safeops hooks every optimizer. So stock
+`guard` leaves idle entries in the dispatcher, and importing safeops hooks every optimizer. So stock
 runs in a process that never imports safeops, and `guard` in one of its own.
 """
 

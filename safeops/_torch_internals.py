@@ -1,16 +1,16 @@
 """Every private torch API that safeops uses, by topic. test_torch_internals.py pins what each does."""
 
 import contextlib
-import ctypes
 import functools
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch._subclasses.functional_tensor
 import torch._utils
+import torch.fx.traceback
 import torch.nn._reduction
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -23,13 +23,7 @@ no_torch_function = torch._C.DisableTorchFunction
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 in_transform = torch._C._are_functorch_transforms_active
-is_batched = torch._C._functorch.is_batchedtensor
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
-
-
-def is_traced() -> bool:
-    return bool(dispatch_modes()) and any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
 
 
 def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
@@ -43,32 +37,18 @@ def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def outside_transforms() -> Any:
-    """A context manager."""
-    included = torch._C._dispatch_tls_local_include_set()
-    for key in (_KEY.FuncTorchDynamicLayerFrontMode, _KEY.FuncTorchDynamicLayerBackMode, _KEY.FuncTorchVmapMode):
-        included = included.remove(key)
-    return torch._C._ForceDispatchKeyGuard(included, torch._C._dispatch_tls_local_exclude_set())
-
-
 # Tensors, and the memory behind them
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-_UNREAL_KEYS = (_KEY.FuncTorchDynamicLayerBackMode, _KEY.Functionalize, _KEY.ZeroTensor)
-_UNREAL_BITS = functools.reduce(int.__or__, (torch._C.DispatchKeySet(key).raw_repr() for key in _UNREAL_KEYS))
 
 
-def are_real(keys: Any, tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether a kernel that was called with these dispatch keys holds dense tensors whose memory is their own."""
-    return not (keys.raw_repr() & _UNREAL_BITS or is_traced()) and all(map(is_real, tensors))
-
-
-def is_real(tensor: torch.Tensor) -> bool:
-    if type(tensor) not in PLAIN_TYPES and torch._C._dispatch_keys(tensor).has(_KEY.Python):
+def is_ordinary(value: object) -> bool:
+    """A dense tensor that no transform wraps, and of no subclass but those that tracers stand in for it."""
+    kinds = (*PLAIN_TYPES, torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
+    if not isinstance(value, torch.Tensor) or type(value) not in kinds:
         return False
-    is_dense = tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
-    return is_dense and (tensor.is_cpu or tensor.is_cuda) and not torch._is_functional_tensor(tensor)
+    return value.layout is torch.strided and not (value.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(value))
 
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
@@ -138,13 +118,7 @@ def node_of_base(view: torch.Tensor) -> Any:
     return None if view._base is None else view._base.grad_fn
 
 
-def saved_tensors_are_hooked() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
 # The dispatcher
-
-VMAP_KEY = "FuncTorchBatched"
 
 
 def parameters_of(op: Any) -> list[tuple[str, str, bool]]:
@@ -158,44 +132,34 @@ def parameters_of(op: Any) -> list[tuple[str, str, bool]]:
     return described
 
 
-def kernel_of(op: Any, key: str) -> Callable[..., Any]:
-    """What serves `key` now. It takes the dispatch keys first, and outlives an override."""
-    return torch.library.get_kernel(op, key).call_boxed
+def op_named(name: str) -> Any:
+    """From a name such as "aten::scatter.src"."""
+    return torch._library.utils.lookup_op(name)
 
 
-def aten_overloads(name: str) -> list[Any]:
-    """Those that take a dimension by number. The rest call them."""
-    packet = getattr(torch.ops.aten, name)
-    ops = [getattr(packet, overload) for overload in packet.overloads()]
-    return [op for op in ops if torch._C._dispatch_has_kernel(op.name()) and "dimname" not in op.name()]
+def signature_of(op: Any) -> tuple[str, str]:
+    """The arguments and the results, as its schema has them."""
+    arguments, _, results = str(op._schema).partition("(")[2].rpartition(") -> ")
+    return arguments, results
 
 
-def kernels_of(op: Any, keys: Sequence[str]) -> list[tuple[str, Callable[..., Any]]]:
-    """Those of `keys` that it has a kernel for, each with that kernel; or else its one composite kernel."""
-    composite = "CompositeImplicitAutograd"
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
-        return [(composite, kernel_of(op, "CPU"))]
-    present = [key for key in keys if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)]
-    return [(key, kernel_of(op, key)) for key in present]
+def out_arguments(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-def is_above_autograd(keys: Any) -> bool:
-    return bool(keys.has(_KEY.AutogradCPU) or keys.has(_KEY.AutogradCUDA))
+def functional_form(op: Any) -> Any:
+    """The overload that takes the same arguments, less `out`."""
+    outs = out_arguments(op)
+    wanted = [parameter for parameter in parameters_of(op) if parameter[0] not in outs]
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next(overload for overload in overloads if parameters_of(overload) == wanted)
 
 
-def forget_traced_dispatch(op: Any) -> None:
-    """Tracing remembers which kernel each key led to, and would go on past one that is registered later."""
-    op._dispatch_cache.clear()
-
-
-def permanent_library(namespace: str) -> torch.library.Library:
-    """One that is not taken down at exit either, when a daemon thread may be inside its kernels."""
-    library = torch.library.Library(namespace, "IMPL")
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library.m))
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        if (held := finalizer.peek()) and held[0] is library:
-            finalizer.detach()
-    return library
+def intercept_while_tracing(op: Any, handler: Callable[..., Any]) -> None:
+    """Under a compiler's tracers, and above autograd, `handler` takes stock's kernel and then the arguments."""
+    key = _KEY.PythonTLSSnapshot
+    if key not in op.py_kernels:
+        op.py_impl(key)(functools.partial(handler, functools.partial(op._op_dk, key)))
 
 
 # Dynamo and Inductor, which take seconds to import and so are only looked up
@@ -252,9 +216,75 @@ def is_tracing_for_inductor() -> bool:
     return "inductor" in (getattr(backend, "_compiler_name", None), getattr(backend, "compiler_name", None))
 
 
-def has_inductor_compiled() -> bool:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return "torch._inductor.compile_fx" in sys.modules and bool(counters.get("inductor"))
+def is_dynamo_exporting() -> bool:
+    return bool(_dynamo_translator().export) or torch.compiler.is_exporting()
+
+
+def node_that_dynamo_runs() -> Any:
+    """The node that it has just made, and now runs on fake tensors; or None."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities.get_current_node() if utilities and _dynamo_translator() else None
+
+
+def enclosing_operators() -> list[str]:
+    """The higher-order ops whose bodies Dynamo is tracing, innermost first."""
+    names, tracer = [], _dynamo_translator().output.current_tracer
+    while tracer.parent is not None:
+        names.append(getattr(tracer.source_target, "__name__", str(tracer.source_target)))
+        tracer = tracer.parent
+    return names
+
+
+def in_traced_backward() -> bool:
+    """Whether Dynamo is tracing the backward of an autograd.Function, which it gives the forward's tracer as parent."""
+    names = enclosing_operators()
+    return ("autograd.Function", "autograd.Function") in zip(names, names[1:], strict=False)
+
+
+def recompile_on_change(module: Any, attribute: str) -> None:
+    """Ties the graph that Dynamo is tracing to the present value of a module's attribute."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    source = AttrSource(_dynamo_translator().import_source(module.__name__), attribute)
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def forget_compiled_code() -> None:
+    if hasattr(dynamo := sys.modules.get("torch._dynamo"), "reset_code_caches"):
+        dynamo.reset_code_caches()  # type: ignore[union-attr]
+
+
+def add_to_autograd_cache_key(part: Callable[[list[Any]], object]) -> None:
+    """`part` takes the nodes of a graph and its subgraphs. If it gives None, the key stays as it was."""
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails as Details
+
+    initialize = Details.__init__
+
+    @functools.wraps(initialize)
+    def initialize_with_part(self: Any, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> None:
+        initialize(self, module, *args, **kwargs)
+        graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+        if (value := part([node for graph in graphs for node in graph.nodes])) is not None:
+            self.safeops = repr(value)
+
+    Details.__init__ = initialize_with_part  # type: ignore[method-assign, assignment]
+
+
+def meta_of_traced_node() -> dict[str, Any]:
+    """That of the node of Dynamo's graph which AOTAutograd is recording. Empty on a pass that records nothing."""
+    is_recording = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return torch.fx.traceback.get_current_meta() if is_recording else {}
+
+
+def traced_node_of(tensor: Any) -> Any:
+    """The node of the graph being recorded that made this tensor, or None."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    if isinstance(tensor, torch._subclasses.functional_tensor.FunctionalTensor):
+        tensor = tensor.from_functional()  # which first applies any write through another view
+    slot = get_proxy_slot(tensor, get_proxy_mode().tracer, None)  # type: ignore[union-attr]
+    return slot and slot.proxy.node
 
 
 def is_plumbing(frame: FrameType) -> bool:
@@ -335,6 +365,12 @@ def running_steps(frame: FrameType | None) -> Iterator[tuple[tuple[Any, ...], di
 def is_being_spawned(process: object) -> bool:
     """Whether multiprocessing is still importing the main module, or unpickling its arguments."""
     return getattr(process, "_inheriting", False)
+
+
+def inherited_by_children(process: Any) -> dict[str, Any]:
+    """Each Process object that it makes copies this, and pickles the copy for a child that is spawned."""
+    config: dict[str, Any] = process._config
+    return config
 
 
 def restart_scaler_step(scaler: Any) -> None:

@@ -31,8 +31,7 @@ int device_to_run_on(int device) {
 std::string describe(const Site& site, std::optional<int64_t> table_size) {
   const Place& noted = site.place;
   const Text place = noted.json && !noted.is_traced ? noted.json : host().locate(noted.json, table_size);
-  const bool is_backward = site.is_backward || interception().is_backward;
-  return json::array(site.op, site.subject, is_backward ? "backward" : "forward", json::Encoded{place.view()},
+  return json::array(site.op, site.subject, site.is_backward ? "backward" : "forward", json::Encoded{place.view()},
                      site.device);
 }
 
@@ -106,6 +105,14 @@ void raise_if_faulted() {
   fault->repeats = 0;  // the later launches of this same call
   auto& [site, operands] = launches->launches.at(fault->context);
   deliver(*fault, {Destination::kRaise}, site, std::move(operands));
+}
+
+bool is_capturing(int device) {
+  bool answer = false;
+  if (device = device_to_run_on(device); device != kHostMemory) {
+    on_device(device, [&](const Stream& stream) { answer = accelerator().gpu->is_capturing(stream); });
+  }
+  return answer;
 }
 
 bool threw_after_writing() { return has_written; }

@@ -39,6 +39,9 @@ SAFEOPS_API void launch(Job& job, const Launch& launch);
 // Waits, once, for this thread's launches whose faults are raised.
 SAFEOPS_API void raise_if_faulted();
 
+// Whether the current stream of a device is capturing a graph, and so cannot wait.
+SAFEOPS_API bool is_capturing(int device);
+
 // After a launch or a wait threw: whether the job had written to its destination by then.
 SAFEOPS_API bool threw_after_writing();
 

@@ -36,7 +36,6 @@ SAFEOPS_API void set_collect_depth(int depth);
 // Whether this thread is inside a call that has been checked, which the guard then leaves alone.
 struct Interception {
   bool is_on = false;
-  bool is_backward = false;
   bool must_raise = false;  // stock's kernel comes next, and cannot go on past a fault
 };
 SAFEOPS_API Interception& interception();

@@ -16,12 +16,13 @@ struct CheckConfig {
   runtime::Options options{};
   bool is_backward = false;
   runtime::Place place{};
+  bool is_rerun = false;  // the indices were reported by an earlier call, whatever names they are given from here on
 
   bool finite_is(FiniteMode mode) const { return options.finite == mode; }
   bool checks_values() const { return value_name && !finite_is(FiniteMode::kOff); }
 
   CheckConfig named(Text index, Text value) const {
-    return {op, std::move(index), std::move(value), options, is_backward, place};
+    return {op, is_rerun ? Text() : std::move(index), std::move(value), options, is_backward, place, is_rerun};
   }
   // For more work on data that has been checked. Its backward is checked as usual.
   CheckConfig silent() const { return named({}, {}); }

@@ -91,8 +91,6 @@ Request request_for(Action action, const View& table, const Tensor& like_table, 
           .is_signed = type != at::kByte && type != at::kUInt16 && type != at::kUInt32 && type != at::kUInt64};
 }
 
-int device_number(const Tensor& tensor) { return tensor.is_cuda() ? tensor.get_device() : runtime::kHostMemory; }
-
 template <class Operands>
 void launch(Job&& job, const Tensor& beside, const CheckConfig& check, const Operands& operands,
             bool is_in_place = false) {

@@ -23,6 +23,7 @@ std::string name_of(at::ScalarType dtype);
 
 namespace kernels {
 
+inline int device_number(const Tensor& tensor) { return tensor.is_cuda() ? tensor.get_device() : runtime::kHostMemory; }
 void require_dense(const Tensor& tensor);
 // Refuses a tensor that is larger than its storage.
 View view_of(const Tensor& tensor, bool is_written = false);

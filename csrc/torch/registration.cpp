@@ -12,9 +12,9 @@ torch::Library& library() {
   return *fragment;
 }
 
-std::vector<std::string>& defined_public_ops() {
-  static std::vector<std::string> names;
-  return names;
+std::map<std::string, DefinedOp>& defined_public_ops() {
+  static auto& defined = *new std::map<std::string, DefinedOp>;
+  return defined;
 }
 
 class PublicKernel final : public c10::OperatorKernel {
@@ -72,10 +72,10 @@ void implement_op(const c10::OperatorHandle& op, c10::DispatchKey key, torch::Cp
   library().impl(c10::toString(op.operator_name()).c_str(), key, std::move(kernel));
 }
 
-const std::vector<std::string>& public_op_names() { return defined_public_ops(); }
+const std::map<std::string, DefinedOp>& public_ops() { return defined_public_ops(); }
 
 void boxing::define(const PublicOp& op, const Body& body) {
-  defined_public_ops().push_back(op.name);
+  defined_public_ops()[op.name] = {op.names, body, op.returns_with_out != nullptr};
   define_overload(op, body, false);
   if (op.returns_with_out) define_overload(op, body, true);
 }

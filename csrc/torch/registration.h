@@ -9,6 +9,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <map>
+
 #include "torch/check_config.h"
 #include "torch/indexing.h"
 
@@ -27,8 +29,6 @@ struct PublicOp {
   // If set, there is an overload with `out`. The function then takes that last, undefined if it was not given.
   const char* returns_with_out = nullptr;
 };
-
-const std::vector<std::string>& public_op_names();
 
 namespace boxing {
 
@@ -54,6 +54,15 @@ decltype(auto) unbox(const c10::IValue& value) {
 }
 
 }  // namespace boxing
+
+// A public op, for a caller that has its options already: the guard.
+struct DefinedOp {
+  CheckConfig names;
+  boxing::Body body;
+  bool takes_out;
+};
+
+const std::map<std::string, DefinedOp>& public_ops();
 
 template <class Result, class... Parameters>
 bool define_public(const PublicOp& op, Result (*function)(const CheckConfig&, Parameters...)) {

@@ -23,6 +23,12 @@ runtime::Options parse_options(std::optional<std::string_view> on_fault, std::op
 namespace interpreter {
 Spec parse_spec(const std::string& json);
 [[noreturn]] void throw_assertion_error(const std::string& message);
+// The tensor inside the wrappers of torch.func, whose header does not compile outside torch.
+Tensor without_transforms(const Tensor& tensor);
+// If `table` is a DTensor that is sharded along `dim`, this rank's part of `index`.
+Tensor index_into_shards(const Tensor& index, const Tensor& table, int64_t dim);
+// "embedding" or "embedding_bag" if that function of torch.nn.functional is running, and its ids as they were passed.
+std::pair<Text, Tensor> running_lookup(const Tensor& ids);
 }  // namespace interpreter
 
 }  // namespace safeops::ops

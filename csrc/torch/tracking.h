@@ -7,15 +7,19 @@
 
 namespace safeops::ops {
 
-// Whether these have real memory of their own, and nothing but autograd could come between an op and its kernel.
-inline bool are_plain(at::TensorList tensors) {
+inline bool has_plain_keys(c10::DispatchKeySet keys) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kPlain{Key::CPU,         Key::CUDA,         Key::AutogradCPU,     Key::AutogradCUDA,
                                        Key::AutocastCPU, Key::AutocastCUDA, Key::ADInplaceOrView, Key::BackendSelect};
+  return (keys.raw_repr() & ~kPlain.raw_repr()) == 0;
+}
+
+// Whether these have real memory of their own, and nothing but autograd could come between an op and its kernel.
+inline bool are_plain(at::TensorList tensors) {
   const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
   c10::DispatchKeySet keys = local.included_ - local.excluded_;
   for (const at::Tensor& tensor : tensors) keys = keys | tensor.key_set();
-  return (keys.raw_repr() & ~kPlain.raw_repr()) == 0;
+  return has_plain_keys(keys);
 }
 
 inline bool is_above_autograd() {

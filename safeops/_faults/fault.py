@@ -25,7 +25,7 @@ class Fault:
     def to_error(self, others: Sequence[Fault] = ()) -> SafeOpsError:
         site, finding = self.site, self.finding
         fields: dict[str, Any] = finding._asdict() if finding else {}
-        for name in ("kind", "complaint", "notes", "shape", "dtype", "ignore_index"):
+        for name in ("kind", "verb", "complaint", "notes", "shape", "dtype", "ignore_index"):
             fields.pop(name, None)
         return (finding.kind if finding else SafeOpsError)(
             "\n".join([self._headline(), *self._details(), *(f"  also: {other._summary()}" for other in others)]),
@@ -47,7 +47,7 @@ class Fault:
         where = f"on {site.device}" if rank is None else f"on {site.device} of rank {rank}"
         if finding is None:
             return f"{op}: a fault {where}; too many other calls came before it ran to say where in its arguments"
-        offender = f"{subscript(finding.argument, finding.position)} is {finding.value}"
+        offender = f"{subscript(finding.argument, finding.position)} {finding.verb} {finding.value}"
         return f"{op}: {', '.join(filter(None, [offender, finding.complaint, where]))}"
 
     def _summary(self) -> str:

@@ -26,6 +26,7 @@ class Finding(NamedTuple):
     lowest: int | None = None
     highest: int | None = None
     replica: int | None = None
+    verb: str = "is"  # comes before the value in the headline
     # Evidence for hints alone.
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None

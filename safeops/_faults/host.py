@@ -9,7 +9,15 @@ import sys
 import torch
 
 from safeops import _torch_internals
-from safeops._faults import deferred, explain, optimizers, pending_faults, place, reports  # noqa: F401  (explain registers)
+from safeops._faults import (  # noqa: F401  (explain and violations register)
+    deferred,
+    explain,
+    optimizers,
+    pending_faults,
+    place,
+    reports,
+    violations,
+)
 from safeops._faults.errors import SafeOpsError
 from safeops._faults.forks import in_forked_child
 from safeops._native import library

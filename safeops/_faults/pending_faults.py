@@ -60,6 +60,7 @@ def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
             if callable(destination):
                 destination(fault)
                 continue
+            library.set_has_survived(True)
             call_site = fault.site.call_site
             before = _counts[call_site]
             _counts[call_site] = total = before + 1 + fault.repeats
@@ -142,6 +143,7 @@ def reset() -> None:
     _warned.clear()
     collectors.clear()
     library.set_collect_depth(0)
+    library.set_has_survived(False)
     watches.clear()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import json
 import os
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LONGEST_DESCRIPTION = 80
+CALL_SITE_MARK = "safeops_call_site"  # in the meta of a node that Dynamo traced under the guard
 
 
 class Line(NamedTuple):
@@ -156,7 +158,11 @@ def _walk_stack() -> tuple[Line | None, Line | None, list[FrameType]]:
     return line, user_line, calls
 
 
-def traced_place() -> Place:
+def traced_place_as_json() -> str:
+    return json.dumps(_traced_place(), separators=(",", ":"))
+
+
+def _traced_place() -> Place:
     """The place of the call that torch.compile or torch.export is tracing."""
     frames = _torch_internals.traced_frames()
     if not frames:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from safeops._faults import blocks
-from safeops._guard import inductor, overrides
+from safeops._guard import switch, workers
 
 
 def guard(**options: str | None) -> contextlib._GeneratorContextManager[None]:
@@ -23,8 +23,8 @@ def _guard(options: dict[str, str | None]) -> Iterator[None]:
     holder = object()
     with blocks.options(**options):
         try:
-            overrides.switch_on(holder)
-            inductor.warn_if_used_before()
+            workers.inherit()
+            switch.switch_on(holder)
             yield
         finally:
-            overrides.switch_off(holder)
+            switch.switch_off(holder)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +39,7 @@ def _is_exporting() -> bool:
 
 @_torch_internals.constant_when_traced
 def _traced_call_site() -> str:
-    return json.dumps(place.traced_place(), separators=(",", ":"))
+    return place.traced_place_as_json()
 
 
 def _wrong_type(op: str, name: str, expected: str, value: object) -> TypeError:

@@ -17,7 +17,7 @@ from typing import NoReturn
 import torch
 
 from safeops._faults.blocks import configure
-from safeops._guard import overrides
+from safeops._guard import switch
 
 _HERE = Path(__file__).resolve().parent
 
@@ -47,4 +47,4 @@ def guard_this_process(options: dict[str, str], eager: bool) -> None:
     if eager:
         torch.compiler.set_stance("force_eager")  # TORCH_COMPILE_DISABLE would make fullgraph=True fail
     configure(**options)
-    overrides.switch_on(__name__)
+    switch.switch_on(__name__)

@@ -68,11 +68,18 @@ def test_anywhere_in_a_guarded_op(mode, device):
     table = torch.ones(3, device=device)
     good, bad = torch.tensor([1], device=device), torch.tensor([7], device=device)
     interrupts = 0
+
+    def both():
+        """Only a fault leads the guard into Python."""
+        with contextlib.suppress(safeops.SafeOpsError):
+            table.gather(0, good), table.gather(0, bad), safeops.check()
+
     with safeops.guard(on_fault=mode), torch.enable_grad():
-        for _ in interrupts_everywhere(lambda: table.gather(0, good), prepare=safeops.check):
+        for _ in interrupts_everywhere(both, prepare=forget_faults):
             interrupts += 1
             assert torch.is_grad_enabled()
             assert fault_of(lambda: (table.gather(0, bad), safeops.check())).value == 7
+        forget_faults()
     assert interrupts > 50
 
 

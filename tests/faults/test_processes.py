@@ -9,7 +9,6 @@ import torch
 
 import safeops
 from safeops._faults import deferred, pending_faults
-from safeops._guard import overrides
 from tests.support import fault_of, fields, look_up, pending, run_script
 
 
@@ -43,12 +42,13 @@ def test_an_awkward_start():
             warnings.simplefilter("ignore")
             theirs.impl("gather", lambda keys, *args: original.call_boxed(keys, *args) + 1, "CPU", with_keyset=True)
 
-        impl, calls = torch.library.Library.impl, []
+        impl, calls = torch._ops.OpOverload.py_impl, []
         def interrupted_impl(*args, **kwargs):
             calls.append(impl(*args, **kwargs))
             if len(calls) == 20:
                 raise KeyboardInterrupt
-        torch.library.Library.impl = interrupted_impl
+            return calls[-1]
+        torch._ops.OpOverload.py_impl = interrupted_impl
 
         table, good, bad = torch.ones(2), torch.tensor([1]), torch.tensor([7])
         for _ in range(2):
@@ -77,7 +77,7 @@ def every_lock_held():
     held, done = threading.Event(), threading.Event()
 
     def hold():
-        with pending_faults._lock, deferred._lock, overrides._lock:
+        with pending_faults._lock, deferred._lock:
             held.set()
             done.wait()
 

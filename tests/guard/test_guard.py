@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from unittest import mock
+import warnings
 
 import pytest
 import torch
@@ -10,8 +10,6 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import safeops
-from safeops._guard import inductor, intercept
-from safeops._ops.dispatch import eager
 from tests.support import assert_equal, fault_of, fields, next_line, on_another_thread, pending, run_script
 
 
@@ -140,19 +138,24 @@ def test_our_own_ops_report_once_inside_it(device):
     assert [fields(fault, "argument", "repeats") for fault in faults] == [("output", 0)]
 
 
-def test_under_capture_it_uses_the_ops_that_can_go_on_past_a_fault():
-    x, i = torch.ones(3, requires_grad=True), torch.tensor([2])
+@pytest.mark.simulator
+def test_under_capture_it_uses_the_ops_that_can_go_on_past_a_fault(sim):
+    x, i, results = torch.ones(3, requires_grad=True), torch.tensor([2]), []
     with safeops.guard():
         assert x[i].grad_fn.name() == "IndexBackward0"
-        with mock.patch.object(intercept, "_is_capturing", return_value=True):
-            assert x[i].grad_fn.name() == "SafeopsGatherBackward"
+        replay = sim.capture(lambda: results.append(x[i]))
+        i[0] = 3
+        replay()
+        assert (results[0].grad_fn.name(), pending().value) == ("SafeopsGatherBackward", 3)
 
 
 def test_an_op_that_we_cannot_stand_in_for_is_still_checked():
-    x, i = torch.ones(3), torch.tensor([3])
-    with safeops.guard(), safeops.collect(), mock.patch.object(eager, "gather", side_effect=NotImplementedError):
-        assert x.gather(0, i - 1).tolist() == [1]
-        assert fault_of(x.gather, 0, i).value == 3
+    """Stock writes to an expanded tensor through a subscript, with a warning, and safeops' own op refuses to."""
+    x, i = torch.ones(1).expand(3), torch.tensor([3])
+    with safeops.guard(), safeops.collect(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert x.index_put_((i - 1,), torch.tensor([5.0])).tolist() == [5, 5, 5]
+        assert fault_of(x.index_put_, (i,), torch.ones(1)).value == 3
 
 
 def test_the_traceback_ends_near_the_users_line():
@@ -214,20 +217,6 @@ def test_tracing_is_left_alone(on_fault):
         assert not any("safeops" in str(node.target) for node in program.graph.nodes)
         with safeops.options(on_fault="raise"):
             assert fault_of(compiled, x, i + 1).op == "embedding"
-
-
-def test_it_says_once_that_inductor_escapes(monkeypatch):
-    monkeypatch.setattr(inductor, "_has_warned", False)
-    monkeypatch.setattr(inductor._torch_internals, "has_inductor_compiled", lambda: False)
-    torch.compiler.reset()
-    x, i = torch.ones(3), torch.tensor([1])
-    with (
-        mock.patch("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph),  # to save the compiling
-        safeops.guard(),
-        pytest.warns(UserWarning, match="run --eager") as caught,
-    ):
-        [torch.compile(lambda: x[i])(), torch.compile(lambda: x.gather(0, i))()]
-    assert len(caught) == 1
 
 
 def test_a_fault_stays_pending_if_the_block_ends_in_another_error():

@@ -97,9 +97,8 @@ def test_stock_backward_ops_are_covered_where_autograd_saved_the_index(spelling,
     with safeops.guard(), safeops.collect() as faults:
         actual = outcome(spelling, BAD, device, recomputed)
     assert fields(faults[0], "op", "value", "phase") == (spelling.op, 77, "forward")
-    torch.testing.assert_close(actual[0], expected[0])
-    if not spelling.op.endswith("reduce") and spelling.name != "index_fill-tensor":  # see docs/guard.md, Limits
-        torch.testing.assert_close(actual[1], expected[1])
+    assert len(faults) == 1
+    torch.testing.assert_close(actual, expected)
 
 
 def test_what_a_survived_fault_gives(device):

@@ -1,6 +1,8 @@
 """Healthy models from other libraries: no false alarm, and the same results."""
 
+import contextlib
 import copy
+import warnings
 
 import pytest
 import torch
@@ -62,6 +64,31 @@ def test_small_transformers(name, device):
     assert_unchanged_by_the_guard(lambda: exercise(model, ids))
 
 
+def assert_unchanged_when_compiled(model, run, backend):
+    """With as many graphs as stock makes, and no warning of ours."""
+    outcomes, counts = [], torch._dynamo.utils.counters
+    for scope in (contextlib.nullcontext, safeops.guard):
+        torch.compiler.reset()
+        counts.clear()
+        with scope(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "safeops")
+            loss = run(torch.compile(model.eval(), backend=backend))
+            gradients = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+        outcomes.append((loss, gradients, counts["stats"]["unique_graphs"]))
+    torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])
+def test_compiled_transformers(name, backend):
+    model, ids = tiny(name), torch.randint(3, 64, (2, 6))
+    assert_unchanged_when_compiled(model, lambda model: model(input_ids=ids, labels=ids).loss, backend)
+    ids[1, 2] = 64
+    with safeops.guard():
+        faults = [fault_of(each, input_ids=ids, labels=ids) for each in (torch.compile(model, backend=backend), model)]
+    assert faults[0].to_dict() == faults[1].to_dict()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name"),
@@ -87,6 +114,7 @@ def test_graph_networks(kind, device):
         return [scores.detach(), torch.autograd.grad(scores.square().sum(), list(model.parameters()))]
 
     assert_unchanged_by_the_guard(run)
+    assert_unchanged_when_compiled(model, lambda model: model(features, edges).square().sum(), "inductor")
     edges[1, 7] = 4100
     with safeops.guard(), pytest.raises(IndexError) as caught:
         run()

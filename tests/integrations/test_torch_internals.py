@@ -1,11 +1,9 @@
 """What safeops relies on in each private torch API. After a new release of torch, run this first."""
 
 import ast
-import gc
 import multiprocessing
 import re
 import sys
-import weakref
 from pathlib import Path
 
 import pytest
@@ -19,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safeops
 from safeops import _torch_internals as internals
-from safeops._guard.table import RULES
 from tests.support import run_python
 
 aten = torch.ops.aten
@@ -125,10 +122,8 @@ def where(holds):
 @pytest.mark.filterwarnings("ignore")
 def test_each_question_tells_its_settings_apart():
     assert where(lambda _: internals.dispatch_modes()) == {"mode", "make_fx"}
-    assert where(lambda _: internals.is_traced()) == {"make_fx"}
     assert where(lambda _: internals.is_jit_tracing()) == {"jit"}
     assert where(lambda _: internals.in_transform()) == {"vmap", "grad"}
-    assert where(internals.is_batched) == {"vmap"}
     assert where(lambda _: internals.in_backward()) == {"batched backward"}
     assert where(lambda tensor: internals.stored_values(tensor) is None) == {"vmap", "grad", "batched backward"}
 
@@ -144,28 +139,21 @@ def test_hiding_a_call():
     assert recorder.ops == [aten.ones.default]
 
 
-def test_stepping_outside_transforms():
+def test_the_tensor_inside_transforms():
     batch, seen = torch.arange(6.0).view(3, 2), []
-
-    def look(row):
-        whole = internals.without_transforms(row)
-        with internals.outside_transforms():
-            seen.append((whole.tolist(), torch.ones(1).data_ptr() != 0))  # a wrapper has no data
-        return row.sum()
-
-    torch.vmap(torch.func.grad(look))(batch)
-    assert seen == [(batch.tolist(), True)]
+    torch.vmap(torch.func.grad(lambda row: (seen.append(internals.without_transforms(row)), row.sum())[1]))(batch)
+    assert [whole.tolist() for whole in seen] == [batch.tolist()]
 
 
 # Tensors, and the memory behind them
 
 
-def test_plain_and_real_tensors():
+def test_plain_and_ordinary_tensors():
     dense = torch.ones(2)
     assert (type(dense), type(nn.Linear(1, 1).weight)) == internals.PLAIN_TYPES
-    assert internals.is_real(dense.as_subclass(Subclass))
-    unreal = [dense.to("meta"), dense.to_sparse(), torch._to_functional_tensor(dense), Wrapper(dense)]
-    assert not any(map(internals.is_real, unreal))
+    assert internals.is_ordinary(torch._subclasses.FakeTensorMode().from_tensor(dense))
+    assert not any(map(internals.is_ordinary, [dense.as_subclass(Subclass), dense.to_sparse(), Wrapper(dense), 1]))
+    assert where(lambda tensor: not internals.is_ordinary(tensor)) == {"vmap", "grad"}
 
 
 @pytest.fixture
@@ -173,24 +161,6 @@ def library():
     with torch.library._scoped_library("safeops_test", "DEF") as library:
         library.define("probe(Tensor x) -> Tensor")
         yield library
-
-
-def test_what_a_kernel_can_tell_from_its_keys(library):
-    seen = []
-
-    def kernel(keys, x):
-        seen.append((internals.is_above_autograd(keys), internals.are_real(keys, [x])))
-        return x.clone()
-
-    for key in ("AutogradCPU", "CPU"):
-        library.impl("probe", kernel, key, with_keyset=True)
-    probe = torch.ops.safeops_test.probe
-    probe(torch.ones(1))
-    with torch._C._AutoDispatchBelowAutograd():
-        probe(torch.ones(1))
-    torch.func.grad(probe)(torch.ones(()))
-    probe(torch._efficientzerotensor(1))
-    assert seen == [(True, True), (False, True), (True, False), (True, False)]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -255,12 +225,6 @@ def test_the_running_node():
     assert (output.item(), leaf.grad.item(), nodes, internals.running_node()) == (2, 3, [output.grad_fn], None)
 
 
-def test_saved_tensor_hooks():
-    assert not internals.saved_tensors_are_hooked()
-    with torch.autograd.graph.save_on_cpu():
-        assert internals.saved_tensors_are_hooked()
-
-
 # The dispatcher
 
 
@@ -272,44 +236,20 @@ def test_the_parameters_of_a_schema():
     assert internals.parameters_of(aten.slice.Tensor)[2] == ("start", "int", True)
 
 
-def test_overloads_and_their_kernels():
-    assert set(internals.aten_overloads("gather")) == {aten.gather.default, aten.gather.out}
-    assert [name for rule in RULES for name in rule.aten_names if not internals.aten_overloads(name)] == []
-    ((key, _),) = internals.kernels_of(aten.take_along_dim.default, ["CPU"])
-    assert key == "CompositeImplicitAutograd"
-    ((key, kernel),) = internals.kernels_of(aten.nonzero.default, ["CPU", "SparseCPU"])
-    assert (key, kernel(torch.DispatchKeySet(torch.DispatchKey.CPU), torch.tensor([0, 1])).tolist()) == ("CPU", [[1]])
+def test_the_parts_of_a_schema():
+    out = internals.op_named("aten::take.out")
+    assert out is aten.take.out
+    assert internals.signature_of(out) == ("Tensor self, Tensor index, *, Tensor(a!) out", "Tensor(a!)")
+    assert (internals.out_arguments(out), internals.out_arguments(aten.put_.default)) == (["out"], [])
+    assert internals.functional_form(aten.scatter.value_out) is aten.scatter.value
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_kernel_for_vmap_can_call_the_one_that_it_overrode():
-    original, seen = internals.kernel_of(aten.sinh.default, internals.VMAP_KEY), []
-
-    def kernel(keys, x):
-        seen.append(internals.is_batched(x))
-        return original(keys, x)
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("sinh", kernel, internals.VMAP_KEY, with_keyset=True)
-        assert (torch.vmap(torch.sinh)(torch.zeros(2)).tolist(), seen) == ([0, 0], [True])
-
-
-def test_traced_dispatch_is_forgotten():
-    op = torch.ops.aten.sinh.default
-    with torch._dispatch.python.enable_python_dispatcher():
-        op(torch.ones(1))
-    assert op._dispatch_cache
-    internals.forget_traced_dispatch(op)
-    assert not op._dispatch_cache
-
-
-def test_a_permanent_library_outlives_its_handle():
-    permanent = internals.permanent_library("aten")
-    permanent.impl("sinh", lambda x: x, "FPGA")  # a backend that nothing uses
-    assert not any(held[0] is permanent for held in filter(None, (f.peek() for f in list(weakref.finalize._registry))))
-    del permanent
-    gc.collect()
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::sinh", "FPGA")
+def test_only_a_tracer_is_intercepted(library):
+    library.impl("probe", torch.neg, "CompositeImplicitAutograd")
+    probe = torch.ops.safeops_test.probe.default
+    internals.intercept_while_tracing(probe, lambda stock, x: stock(x) * 2)
+    compiled = torch.compile(lambda x: probe(x), backend="aot_eager", fullgraph=True)
+    assert (probe(torch.ones(1)).item(), compiled(torch.ones(1)).item()) == (-1, -2)
 
 
 def test_the_frames_of_a_lookup():
@@ -383,12 +323,98 @@ def test_inductor_shows_itself(library):
     library.impl("probe", kernel, "CPU")
     library.impl("probe", torch.empty_like, "Meta")
     compiled = torch.compile(lambda x: (note(), torch.ops.safeops_test.probe(x))[1], fullgraph=True)
-    torch._dynamo.utils.counters.pop("inductor", None)
-    assert not internals.has_inductor_compiled()
     compiled(torch.ones(1))
-    assert (seen, internals.has_inductor_compiled()) == ([True], True)
+    assert seen == [True]
     generated = next(frame for frame in callers if frame.f_code.co_name == "call")
     assert (internals.is_plumbing(generated), internals.is_plumbing(sys._getframe())) == (True, False)
+
+
+@pytest.fixture
+def probe(library):
+    """Makes an op that calls `look` with its argument whenever a tracer meets it."""
+
+    def make(look):
+        library.impl("probe", torch.neg, "CompositeImplicitAutograd")
+        op = torch.ops.safeops_test.probe.default
+        internals.intercept_while_tracing(op, lambda stock, x: (look(x), stock(x))[1])
+        return op
+
+    return make
+
+
+def test_a_note_on_dynamos_node_reaches_the_next_tracer(probe):
+    seen = []
+
+    def look(x):
+        if node := internals.node_that_dynamo_runs():
+            node.meta["note"] = internals.is_dynamo_exporting()
+        elif meta := internals.meta_of_traced_node():
+            seen.append((meta["note"], internals.traced_node_of(x).target))
+
+    op = probe(look)
+    torch.compile(lambda x: op(x.sin()), backend="aot_eager", fullgraph=True)(torch.ones(1))
+    assert seen == [(False, aten.sin.default)]
+
+
+def test_where_in_a_graph_dynamo_is(probe):
+    seen = set()
+
+    def look(_):
+        if internals.node_that_dynamo_runs():
+            seen.add((*internals.enclosing_operators()[:1], internals.in_traced_backward()))
+
+    class Negated(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return op(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return op(grad)
+
+    def function(x):
+        return Negated.apply(op(x)) + torch.cond(x.sum() > 0, lambda: op(x), lambda: x + 1)
+
+    op = probe(look)
+    torch.compile(function, backend="eager", fullgraph=True)(torch.ones(1, requires_grad=True))
+    assert seen == {(False,), ("autograd.Function", False), ("autograd.Function", True), ("cond", False)}
+
+
+SWITCH = 0
+
+
+def test_what_makes_dynamo_compile_again(probe, monkeypatch):
+    graphs, module = [], sys.modules[__name__]
+    op = probe(lambda _: internals.node_that_dynamo_runs() and internals.recompile_on_change(module, "SWITCH"))
+    compiled = torch.compile(lambda x: op(x), backend=lambda graph, _: (graphs.append(graph), graph)[1])
+
+    def graphs_after_a_call():
+        compiled(torch.ones(1))
+        return len(graphs)
+
+    assert [graphs_after_a_call(), graphs_after_a_call()] == [1, 1]
+    monkeypatch.setattr(module, "SWITCH", 1)
+    assert graphs_after_a_call() == 2
+    internals.forget_compiled_code()
+    assert graphs_after_a_call() == 3
+
+
+def test_a_part_of_the_autograd_cache_key(monkeypatch):
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
+
+    monkeypatch.setattr(AOTAutogradCacheDetails, "__init__", AOTAutogradCacheDetails.__init__)  # to put it back
+    parts = []
+    internals.add_to_autograd_cache_key(lambda nodes: parts[-1] if nodes else "no nodes")
+
+    def is_a_hit(part):
+        parts.append(part)
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        torch.compile(lambda x: x.t())(torch.ones(1, 2))
+        return bool(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+
+    with torch._inductor.utils.fresh_cache(), torch._functorch.config.patch(enable_autograd_cache=True):
+        assert [is_a_hit(part) for part in (None, None, "a", "a", "b")] == [False, True, False, True, False]
 
 
 def test_other_frames_that_are_not_the_users():
@@ -480,6 +506,11 @@ def test_a_process_that_is_being_spawned(tmp_path):
     )
     assert not internals.is_being_spawned(multiprocessing.current_process())
     assert run_python(tmp_path / "main.py").stdout.split() == ["False", "True", "False"]
+
+
+def test_what_a_child_inherits(monkeypatch):
+    monkeypatch.setitem(internals.inherited_by_children(multiprocessing.current_process()), "note", 7)
+    assert internals.inherited_by_children(multiprocessing.get_context("spawn").Process())["note"] == 7
 
 
 def test_torch_carries_exceptions_in_this_wrapper():

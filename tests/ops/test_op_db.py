@@ -16,14 +16,18 @@ NAMES = [name for name in STOCK_NAMES if not name.endswith("_")]
 WITH_ERROR_INPUTS = ["embedding", "gather", "index_select", "scatter", "scatter_add", "index_add"]
 
 
-@functools.cache
-def op_infos(name):
+def every_op_info():
     if "expecttest" not in sys.modules and importlib.util.find_spec("expecttest") is None:
         # op_db's imports want only a base class from it.
         sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)
     from torch.testing._internal.common_methods_invocations import op_db
 
-    infos = [info for info in op_db if info.name in (name, f"nn.functional.{name}")]
+    return op_db
+
+
+@functools.cache
+def op_infos(name):
+    infos = [info for info in every_op_info() if info.name in (name, f"nn.functional.{name}")]
     assert infos
     return infos
 

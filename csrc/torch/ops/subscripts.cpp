@@ -16,11 +16,6 @@ using Parts = c10::SmallVector<Tensor, 4>;
 
 int64_t dims_taken_by(const Tensor& index) { return index.defined() && is_mask(index) ? index.dim() : 1; }
 
-Text name_of_index(int64_t dim) {
-  static const Text kFirstFew[] = {"indices[0]", "indices[1]", "indices[2]", "indices[3]"};
-  return dim < std::ssize(kFirstFew) ? kFirstFew[dim] : Text(c10::str("indices[", dim, "]"));
-}
-
 void require_broadcastable(const Parts& parts, const CheckConfig& check) {
   Shape common;  // last dimension first
   bool fit = true;
@@ -77,6 +72,11 @@ Tensor flattened(const Tensor& input, const Parts& parts, size_t first) {
 }
 
 }  // namespace
+
+Text name_of_index(int64_t dim) {
+  static const Text kFirstFew[] = {"indices[0]", "indices[1]", "indices[2]", "indices[3]"};
+  return dim < std::ssize(kFirstFew) ? kFirstFew[dim] : Text(c10::str("indices[", dim, "]"));
+}
 
 Tensor beside(const CheckConfig& check, const Tensor& input, const Named& other, bool may_move) {
   const bool moves = may_move && other.tensor.is_cpu() && !input.is_cpu();

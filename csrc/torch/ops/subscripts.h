@@ -10,6 +10,9 @@ inline bool is_mask(const Tensor& index) {
   return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
 }
 
+// As a report has it: "indices[2]".
+Text name_of_index(int64_t dim);
+
 // As in stock, indices and a single value may be on the CPU.
 Tensor beside(const CheckConfig& check, const Tensor& input, const Named& other, bool may_move = true);
 

@@ -14,7 +14,11 @@ namespace py = pybind11;
 void bind_entries(py::module_& module);
 void bind_host(py::module_& module);
 void bind_options(py::module_& module);
-void bind_guard_support(py::module_& module);
+void bind_guard(py::module_& module);
+void bind_scans(py::module_& module);
+
+// Dynamo can guard on an attribute, and not on a call.
+void publish_options(py::handle module);
 
 // Python's strings may hold lone surrogates, as those from os.fsdecode do.
 inline std::string to_utf8(py::handle text) {

@@ -137,7 +137,9 @@ class Entry {
 }  // namespace
 
 void bind_entries(py::module_& module) {
-  module.attr("PUBLIC_OPS") = py::tuple(py::cast(ops::public_op_names()));
+  py::list names;
+  for (const auto& named : ops::public_ops()) names.append(named.first);
+  module.attr("PUBLIC_OPS") = py::tuple(names);
   // Never freed, like the op itself.
   module.def("entry", [](std::string name, py::object otherwise) {
     return (new Entry(std::move(name), std::move(otherwise)))->as_function();

@@ -31,6 +31,8 @@ py::tuple report_to_python(const runtime::Report& report) {
                         py::bytes(report.operands));
 }
 
+py::module_ seen_by_python() { return py::module_::import("safeops._guard.seen_by_python"); }
+
 class PythonHost final : public runtime::Host {
  public:
   explicit PythonHost(const py::object& module) : module_(module), module_call_(module.attr("MODULE_CALL")) {}
@@ -155,6 +157,24 @@ Spec parse_spec(const std::string& text) {
          place.is_none()
              ? runtime::Place{}
              : runtime::Place{python::to_text(json.attr("dumps")(place)), py::list(place)[3].cast<bool>()}}};
+  });
+}
+
+Tensor without_transforms(const Tensor& tensor) {
+  return python::with_gil([&] { return python::seen_by_python().attr("without_transforms")(tensor).cast<Tensor>(); });
+}
+
+Tensor index_into_shards(const Tensor& index, const Tensor& table, int64_t dim) {
+  return python::with_gil([&] {
+    const auto local = python::seen_by_python().attr("index_into_shards")(index, table, dim);
+    return local.cast<std::optional<Tensor>>().value_or(Tensor());
+  });
+}
+
+std::pair<Text, Tensor> running_lookup(const Tensor& ids) {
+  return python::with_gil([&] {
+    const pybind11::tuple answer = python::seen_by_python().attr("running_lookup")(ids);
+    return std::pair(python::to_text(answer[0]), answer[1].cast<Tensor>());
   });
 }
 

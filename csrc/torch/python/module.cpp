@@ -20,7 +20,8 @@ PYBIND11_MODULE(_C, module) {
   python::bind_entries(module);
   python::bind_host(module);
   python::bind_options(module);
-  python::bind_guard_support(module);
+  python::bind_guard(module);
+  python::bind_scans(module);
   module.attr("BY_ELEMENT") = kByElement;
 
   // An exit handler in Python cannot set the status without skipping the other handlers.

@@ -1,4 +1,5 @@
 // Python's handle on the options, which the runtime owns.
+#include "torch/guard/state.h"
 #include "torch/python/bindings.h"
 #include "torch/spec.h"
 
@@ -7,25 +8,19 @@ namespace {
 
 using Choice = std::optional<std::string_view>;
 
-// Dynamo can guard on an attribute, and not on a call.
+py::object destination_of_watch(std::string_view on_fault) {
+  return to_python(runtime::destination_for(*ops::parse_options(on_fault, {}).on_fault, runtime::Finder::kWatch));
+}
+
+}  // namespace
+
 void publish_options(py::handle module) {
   const runtime::Options options = runtime::options_in_force();
   module.attr("on_fault") = runtime::kOnFaultNames[static_cast<int>(*options.on_fault)];
   module.attr("finite") = runtime::kFiniteNames[static_cast<int>(*options.finite)];
+  // All that a compiled graph depends on. It is empty while the guard is off.
+  module.attr("guard_finite") = guard::state & guard::kOn ? py::object(module.attr("finite")) : py::str();
 }
-
-py::object destination_of(std::string_view on_fault, runtime::Finder finder) {
-  return to_python(runtime::destination_for(*ops::parse_options(on_fault, {}).on_fault, finder));
-}
-
-template <bool runtime::Interception::* kField>
-void bind_field(py::class_<runtime::Interception>& interception, const char* name) {
-  interception.def_property(
-      name, [](py::handle) { return runtime::interception().*kField; },
-      [](py::handle, bool value) { runtime::interception().*kField = value; });
-}
-
-}  // namespace
 
 void bind_options(py::module_& module) {
   const py::handle self = module;
@@ -54,16 +49,7 @@ void bind_options(py::module_& module) {
     publish_options(self);
   });
   module.def("set_collect_depth", &runtime::set_collect_depth);
-  module.def("destination_of_call", [](std::string_view mode) { return destination_of(mode, runtime::Finder::kCall); });
-  module.def("destination_of_watch",
-             [](std::string_view mode) { return destination_of(mode, runtime::Finder::kWatch); });
-
-  // The one instance stands for the state of whichever thread asks.
-  py::class_<runtime::Interception> interception(module, "Interception", py::module_local());
-  bind_field<&runtime::Interception::is_on>(interception, "is_on");
-  bind_field<&runtime::Interception::is_backward>(interception, "is_backward");
-  bind_field<&runtime::Interception::must_raise>(interception, "must_raise");
-  module.attr("interception") = runtime::Interception{};
+  module.def("destination_of_watch", &destination_of_watch);
 }
 
 }  // namespace safeops::python

@@ -1,0 +1,180 @@
+// embedding and embedding_bag, and the ops that their options and their gradients call.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "torch/allocation.h"
+#include "torch/guard/checks.h"
+#include "torch/guard/moves.h"
+#include "torch/kernels.h"
+#include "torch/ops/embedding.h"
+#include "torch/ops/embedding_bag.h"
+#include "torch/ops/scan.h"
+#include "torch/spec.h"
+#include "torch/tracking.h"
+
+namespace safeops::guard::lookups {
+
+void scan_rows(Call& call) {
+  if (call.tensor(0).dim() == 2) scan_along(call, "input", call.tensor(1), call.tensor(0), 0);
+}
+
+void compute_embedding(Call& call) {
+  const int64_t padding = call[2].toSymInt().guard_int(__FILE__, __LINE__);
+  const bool is_padded = padding >= 0 && size_of(call.tensor(0), 0) > padding;
+  call.run_own({call[1], call[0], is_padded ? padding : IValue(), IValue(), 2.0, call[3], call[4]});
+}
+
+// Stock joins a batch of tables into one, where an id past the end is a row of the next.
+void look_up_in_stacked_tables(Call& call) {
+  const Tensor& weight = call.tensor(0);
+  if (!weight.key_set().has(c10::DispatchKey::FuncTorchBatched) || weight.dim() != 2 || weight.size(0) == 0) return;
+  const Tensor ids = scan::sanitized(call.tensor(1), weight.size(0), {}, call.check.named("input", {}));
+  runtime::raise_if_faulted();
+  call[1] = ids.clamp_min(0);
+  call.run_stock();
+  call.finish({call.result().masked_fill((ids < 0).unsqueeze(-1), 0)});
+}
+
+void scan_renormed(Call& call) {
+  const auto [lookup, ids] = interpreter::running_lookup(call.tensor(1));
+  if (lookup) call.check.op = lookup;
+  scan_along(call, "input", ids, call.tensor(0), 0, /*wraps=*/!lookup);
+}
+
+void compute_renorm(Call& call) {
+  const Tensor &weight = call.tensor(0), &ids = call.tensor(1);
+  const bool is_reported_later = static_cast<bool>(interpreter::running_lookup(ids).first);  // by the lookup itself
+  const Tensor rows = is_reported_later
+                          ? ids
+                          : scan::sanitized(ids, weight.sym_size(0), {.wraps = true}, call.check.named("input", {}));
+  embedding::renorm_(weight, rows, call[2].toDouble(), call[3].toDouble(), call.check.silent());
+  call.finish({weight});
+}
+
+void scan_gradient_rows(Call& call) {
+  check_range(call, {"input", call.tensor(1), call["num_weights"].toInt(), 0});
+}
+
+void compute_gradient(Call& call) {
+  scan_gradient_rows(call);
+  const Tensor &grad = call.tensor(0), &ids = call.tensor(1);
+  Shape dense = shape_of(ids);
+  dense.push_back(grad.sym_size(-1));
+  const bool sparse = call.overload.is_composite;
+  call.finish({embedding::table_gradient(grad.reshape_symint(dense), ids, {call[2].toSymInt(), dense.back()},
+                                         call[4].toBool(), sparse, {0, 0, std::max<int64_t>(call[3].toInt(), -1)},
+                                         call.check.named({}, "grad"))});
+}
+
+// The arguments that embedding_bag and the two ops inside it have in common.
+struct Bags {
+  explicit Bags(Call& call)
+      : weight(call.tensor(0)),
+        ids(call.tensor(1)),
+        offsets(call.tensor(2)),
+        scales(call.tensor(6)),
+        options{std::nullopt,     2,
+                call[3].toBool(), c10::ArrayRef(kBagModeNames).at(call[4].toInt()),
+                call[5].toBool(), call[7].toBool(),
+                call["padding_idx"].toOptional<int64_t>()},
+        check(call.check) {
+    if (!call.overload.is_composite && options.padding_idx < 0) options.padding_idx.reset();
+  }
+
+  Tensor reduce(const Tensor& table, const Tensor& its_scales) const {
+    bags::Options chosen = options;
+    const Shape shape = shape_of(may_be_flattened() ? interpreter::running_lookup(ids).second : ids);
+    chosen.reported_shape = shape;
+    return bags::reduce(ids, table, offsets, its_scales, chosen, check);
+  }
+
+  // Only a report needs to know, and only Python's frames can tell.
+  bool may_be_flattened() const {
+    if (options.include_last_offset || is_empty(offsets) || weight.dim() != 2) return false;
+    return !has_index_dtype(ids) || !are_plain(ids) || !kernels::is_known_to_be_valid(ids, {weight.size(0)});
+  }
+
+  void check_values() const { reduce(without_derivative(weight), scales.defined() ? without_derivative(scales) : scales); }
+
+  Tensor weight, ids, offsets, scales;
+  bags::Options options;
+  CheckConfig check;
+};
+
+void scan_bags(Call& call) {
+  const Bags bags(call);
+  // A sum shows any value that is not finite, and the host can look at it with no wait. A maximum may hide one.
+  const bool reads_rows = bags.check.checks_values() && (bags.options.mode == "max" || !is_on_host(bags.weight));
+  if (reads_rows || bags.weight.dim() != 2) return bags.check_values();
+  bags.reduce(constant(0, {bags.weight.size(0), 1}, bags.weight), {});
+  if (!bags.check.checks_values()) return;
+  call.scan_result = [bags](const Tensor& sums) {
+    if (!kernels::is_known_to_be_finite(sums)) bags.check_values();
+  };
+}
+
+// The three results after the first serve only stock's backward, which will not run.
+void compute_bags(Call& call) {
+  const Bags bags(call);
+  const Tensor nothing = bags.ids.new_empty({0});
+  call.finish({bags.reduce(bags.weight, bags.scales), nothing, nothing, nothing});
+}
+
+// Bad ids become the padding row, which stock leaves out. If there is none, it is one past the table.
+int64_t sanitize_bags(Call& call, int64_t rows) {
+  const Tensor ids = call.tensor("indices"), offsets = call.tensor("offsets").clone();
+  const int64_t given = call["padding_idx"].toInt(), padding_row = given < 0 ? rows : given;
+  offsets.slice(0, 0, 1).zero_();
+  call["indices"] = ids.masked_fill(is_outside(ids, rows), padding_row);
+  call["offsets"] = sanitized_offsets(offsets, ids.numel());
+  call["padding_idx"] = padding_row;
+  return padding_row;
+}
+
+void sanitize_bags_of_table(Call& call) {
+  const Tensor weight = call.tensor("weight");
+  if (sanitize_bags(call, weight.size(0)) == weight.size(0)) call["weight"] = at::constant_pad_nd(weight, {0, 0, 0, 1});
+}
+
+// Stock's autograd may be above this call, and then needs all four results from stock's own kernel.
+void compute_inner_bags(Call& call) {
+  Bags(call).check_values();
+  runtime::raise_if_faulted();
+  sanitize_bags_of_table(call);
+}
+
+// The offsets may be bad where the ids are not.
+void compute_bag_gradient(Call& call) {
+  scan_gradient_rows(call);
+  const int64_t rows = call["num_weights"].toInt();
+  call["num_weights"] = std::max(rows, sanitize_bags(call, rows) + 1);
+  call.run_stock();
+  const Tensor& gradient = call.result();
+  call.finish({gradient.is_sparse() ? gradient.narrow_copy(0, 0, rows) : gradient.narrow(0, 0, rows)});
+}
+
+const bool kAdded = add_rules({
+    {.op = "embedding",
+     .aten_ops = {"embedding"},
+     .scan = scan_rows,
+     .compute = compute_embedding,
+     .is_exact = always,
+     .scan_hidden = [](Call& call) { scan_sharded(call, "input", call.tensor(1), call.tensor(0), 0); },
+     .before_vmap = look_up_in_stacked_tables,
+     .is_lookup = true},
+    {"embedding_renorm", {"embedding_renorm_"}, scan_renormed, nullptr, compute_renorm},
+    {"embedding", {"embedding_dense_backward", "embedding_sparse_backward"}, scan_gradient_rows, nullptr, compute_gradient},
+    {.op = "embedding_bag", .aten_ops = {"embedding_bag"}, .scan = scan_bags, .compute = compute_bags, .is_lookup = true},
+    {.op = "embedding_bag",
+     .aten_ops = {"_embedding_bag", "_embedding_bag_forward_only"},
+     .scan = scan_bags,
+     .compute = compute_inner_bags,
+     .is_lookup = true},
+    {"embedding_bag", {"_embedding_bag_backward"}, scan_gradient_rows, nullptr, compute_bag_gradient},
+    {.op = "embedding_bag",
+     .aten_ops = {"_embedding_bag_per_sample_weights_backward"},
+     .scan = [](Call& call) { scan_along(call, "input", call.tensor("indices"), call.tensor("weight"), 0); },
+     .compute = sanitize_bags_of_table},
+});
+
+}  // namespace safeops::guard::lookups

@@ -1,0 +1,75 @@
+// The ops that take the positions of maxima, and the one that takes where its windows lie.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/max_unpool2d.h>
+#include <ATen/ops/max_unpool3d.h>
+
+#include "torch/guard/checks.h"
+
+namespace safeops::guard::pooling {
+
+SymInt product(ShapeRef sizes) { return std::accumulate(sizes.begin(), sizes.end(), SymInt(1), std::multiplies()); }
+
+void scan_unpooled(Call& call) {
+  check_range(call, {"indices", call.tensor(1), product(call[2].toSymIntVector()).expect_int()});
+}
+
+// A bad position writes nothing: it goes to one more row, which is then cut off.
+void unpool_with_a_spare_row(Call& call) {
+  const std::vector<SymInt> shape = call[2].toSymIntVector();
+  TORCH_CHECK(shape.size() == 2 || shape.size() == 3, "output_size must have two or three elements");
+  std::vector<SymInt> larger = shape;
+  larger[0] += 1;
+  const Tensor& input = call.tensor(0);
+  const Tensor indices = call.tensor(1).masked_fill(is_outside(call.tensor(1), product(shape)), product(shape));
+  const Tensor result = call.arguments().size() < 5 ? at::max_unpool2d_symint(input, indices, larger)
+                                                    : at::max_unpool3d_symint(input, indices, larger,
+                                                                              call[3].toIntVector(), call[4].toIntVector());
+  call.finish({result.narrow_symint(-std::ssize(shape), 0, shape[0]).contiguous(result.suggest_memory_format())});
+}
+
+// `kLow` is -1 where stock takes that for a window with no maximum. A bad position passes no gradient on.
+template <size_t kDims, int64_t kLow = 0>
+Rule backward_rule(Text op, const char* aten_op) {
+  static constexpr auto plane = [](Call& call) {
+    const ShapeRef sizes = call.tensor("self").sym_sizes();
+    return product(sizes.slice(sizes.size() - std::min(kDims, sizes.size())));
+  };
+  const Step scan = [](Call& call) {
+    const int64_t size = plane(call).expect_int() - kLow;
+    check_range(call, {.name = "indices", .index = call.tensor("indices"), .size = size, .low = kLow});
+  };
+  const Step sanitize = [](Call& call) {
+    const Tensor is_bad = is_outside(call.tensor("indices"), plane(call));
+    call["indices"] = call.tensor("indices").masked_fill(is_bad, 0);
+    call["grad_output"] = call.tensor("grad_output").masked_fill(is_bad, 0);
+  };
+  return {std::move(op), {aten_op}, scan, sanitize};
+}
+
+// A sample should be in [0, 1], but only its fraction matters, so stock copes with any that leaves room for one.
+Tensor is_unusable(const Tensor& samples) { return ~(samples.abs() <= 1024); }
+
+void scan_samples(Call& call) {
+  const Tensor& samples = call.tensor("random_samples");
+  check_where(call, "_random_samples", is_unusable(samples), samples, "outside [0, 1]");
+}
+
+void zero_bad_samples(Call& call) {
+  const Tensor samples = call.tensor("random_samples");
+  call["random_samples"] = samples.masked_fill(is_unusable(samples), 0);
+}
+
+const bool kAdded = add_rules({
+    {"max_unpool2d", {"max_unpool2d"}, scan_unpooled, unpool_with_a_spare_row},
+    {"max_unpool3d", {"max_unpool3d"}, scan_unpooled, unpool_with_a_spare_row},
+    {"fractional_max_pool2d", {"fractional_max_pool2d"}, scan_samples, zero_bad_samples},
+    {"fractional_max_pool3d", {"fractional_max_pool3d"}, scan_samples, zero_bad_samples},
+    backward_rule<2, -1>("max_pool2d", "max_pool2d_with_indices_backward"),
+    backward_rule<3, -1>("max_pool3d", "max_pool3d_with_indices_backward"),
+    backward_rule<2>("adaptive_max_pool2d", "adaptive_max_pool2d_backward"),
+    backward_rule<3>("adaptive_max_pool3d", "adaptive_max_pool3d_backward"),
+    backward_rule<2>("fractional_max_pool2d", "fractional_max_pool2d_backward"),
+    backward_rule<3>("fractional_max_pool3d", "fractional_max_pool3d_backward"),
+});
+
+}  // namespace safeops::guard::pooling

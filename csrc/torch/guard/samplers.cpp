@@ -1,0 +1,66 @@
+// The random ops whose parameters are tensors, and the assertion that programs make for themselves.
+#include <ATen/TensorOperators.h>
+
+#include "torch/guard/checks.h"
+
+namespace safeops::guard::samplers {
+
+void scan_weights(Call& call) {
+  const Tensor& input = call.tensor(0);
+  if (input.dim() < 1 || input.dim() > 2 || input.numel() == 0 || !input.is_floating_point()) return;
+  check_interval(call, "input", input, std::nullopt, "but a probability must be finite and not negative");
+  check_mask(call, "input rows", input.any(-1).logical_not_(), json::array("EmptyRows", input.sizes()));
+}
+
+// An invalid entry is never drawn, and a row with nothing left is uniform.
+void drop_bad_weights(Call& call) {
+  const Tensor weights = call.tensor(0).detach().masked_fill(is_outside_interval(call.tensor(0), std::nullopt), 0);
+  call[0] = weights.masked_fill((weights == 0).all(-1, true), 1);
+}
+
+// An invalid parameter counts as 0.
+struct Parameter {
+  const char* aten_name;
+  Text name;
+  double highest;
+  const char* complaint;
+};
+
+template <Parameter (*kOf)(Call&)>
+Rule sampler_rule(Text op, std::vector<std::string> aten_ops) {
+  const Step scan = [](Call& call) {
+    const Parameter parameter = kOf(call);
+    check_interval(call, parameter.name, call.tensor(parameter.aten_name), parameter.highest, parameter.complaint);
+  };
+  const Step sanitize = [](Call& call) {
+    const Parameter parameter = kOf(call);
+    const Tensor values = call.tensor(parameter.aten_name);
+    call[parameter.aten_name] = values.masked_fill(is_outside_interval(values, parameter.highest), 0);
+  };
+  return {std::move(op), std::move(aten_ops), scan, sanitize};
+}
+
+Parameter probability(Call& call) {
+  return call["p"].isTensor() ? Parameter{"p", "p", 1, "outside [0, 1]"} : Parameter{"self", "input", 1, "outside [0, 1]"};
+}
+Parameter rate(Call&) { return {"self", "input", INFINITY, "but a rate must be 0 or more"}; }
+Parameter deviation(Call&) { return {"std", "std", INFINITY, "but a standard deviation must be 0 or more"}; }
+
+void scan_condition(Call& call) {
+  const Tensor& condition = call.tensor(0);
+  if (condition.numel() != 1) return;
+  const IValue& message = call["assert_msg"];
+  check_where(call, "input", condition.logical_not(), condition.to(at::kBool),
+              message.isString() ? "so this assertion failed: " + message.toStringRef() : "so the assertion failed");
+}
+
+const bool kAdded = add_rules({
+    {"multinomial", {"multinomial"}, scan_weights, drop_bad_weights},
+    sampler_rule<probability>("bernoulli", {"bernoulli.", "bernoulli.out", "bernoulli.Tensor", "bernoulli_.Tensor"}),
+    sampler_rule<rate>("poisson", {"poisson"}),
+    sampler_rule<deviation>("normal", {"normal.float_Tensor", "normal.float_Tensor_out", "normal.Tensor_Tensor",
+                                       "normal.Tensor_Tensor_out"}),
+    {"_assert_async", {"_assert_async"}, scan_condition, [](Call& call) { call.finish({}); }},
+});
+
+}  // namespace safeops::guard::samplers

@@ -1,0 +1,96 @@
+// The ops that divide a dimension by counts or offsets, or fill a mask from a source.
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorOperators.h>
+
+#include "torch/allocation.h"
+#include "torch/guard/checks.h"
+#include "torch/ops/arguments.h"
+
+namespace safeops::guard::segments {
+
+void scan_repeats(Call& call) {
+  if (call.tensor(0).dim() != 1) return;
+  check_lengths(call, "repeats", call.tensor(0), call[1].toOptional<int64_t>(), "output_size");
+}
+
+// A negative count is 0. The result is cut off at `output_size`, or filled up to it with the last element.
+void fit_repeats(Call& call) {
+  const Tensor repeats = call.tensor(0);
+  if (is_empty(repeats)) return;
+  call[0] = call[1].isNone() ? repeats.clamp_min(0) : sanitized_lengths(repeats, call[1].toSymInt(), true);
+}
+
+SymInt reduced_size(Call& call) { return call.tensor("data").sym_size(call["axis"].toInt()); }
+
+void scan_segments(Call& call) {
+  const int64_t size = reduced_size(call).expect_int();
+  if (call["offsets"].isTensor()) return check_offsets(call, "offsets", call.tensor("offsets"), size);
+  if (!call["lengths"].isTensor()) return;
+  const bool may_fall_short = call["unsafe"].toOptional<bool>().value_or(true);
+  check_lengths(call, "lengths", call.tensor("lengths"), size, "the size of data along axis", may_fall_short);
+}
+
+// A segment ends where the data does, and one that would end before it starts is empty.
+void fit_segments(Call& call) {
+  if (call["offsets"].isTensor()) {
+    call["offsets"] = sanitized_offsets(call.tensor("offsets"), reduced_size(call));
+  } else if (call["lengths"].isTensor()) {
+    call["lengths"] = sanitized_lengths(call.tensor("lengths"), reduced_size(call), false);
+    call["unsafe"] = true;
+  }
+}
+
+// The groups divide the one dimension that is not batched.
+SymInt grouped_size(Call& call) {
+  const Tensor &first = call.tensor(0), &second = call.tensor(1);
+  return first.dim() == 2 ? first.sym_size(second.dim() == 2 ? 1 : 0) : second.sym_size(-1);
+}
+
+void scan_groups(Call& call) {
+  if (call["offs"].isTensor()) check_offsets(call, "offs", call.tensor("offs"), grouped_size(call).expect_int());
+}
+
+void fit_groups(Call& call) {
+  if (call["offs"].isTensor()) call["offs"] = sanitized_offsets(call.tensor("offs"), grouped_size(call));
+}
+
+// Both ops take the tensor that the mask broadcasts with, and then the mask.
+Tensor whole_mask(Call& call) {
+  TORCH_CHECK(call.tensor(1).scalar_type() == at::kBool, "masked_scatter(): the mask must be boolean");
+  return broadcast(call.tensor(1), at::infer_size_symdimvector(call.tensor(0).sym_sizes(), call.tensor(1).sym_sizes()));
+}
+
+SymInt source_size(Call& call) {
+  if (call[2].isTensor()) return call.tensor(2).sym_numel();
+  SymInt size = 1;
+  for (const SymInt& each : call[2].toSymIntVector()) size *= each;
+  return size;
+}
+
+Tensor past_the_source(Call& call, const Tensor& mask) {
+  return mask & (mask.reshape(-1).cumsum(0) > source_size(call)).view_symint(mask.sym_sizes());
+}
+
+void scan_mask(Call& call) {
+  const Tensor mask = whole_mask(call);
+  const int64_t available = source_size(call).expect_int();
+  if (mask.numel() <= available || (is_on_host(mask) && mask.count_nonzero().item<int64_t>() <= available)) return;
+  check_mask(call, "mask", past_the_source(call, mask),
+             json::array("MaskTooLarge", mask.sizes(), broadcast_axes(call.tensor(1), mask.sym_sizes()), available));
+}
+
+// The mask ends where the source does.
+void fit_mask(Call& call) {
+  const Tensor mask = whole_mask(call);
+  call[1] = mask & ~past_the_source(call, mask);
+}
+
+const bool kAdded = add_rules({
+    {"repeat_interleave", {"repeat_interleave.Tensor"}, scan_repeats, fit_repeats},
+    {"segment_reduce", {"segment_reduce", "_segment_reduce_backward"}, scan_segments, fit_segments},
+    {"_grouped_mm", {"_grouped_mm"}, scan_groups, fit_groups},
+    {"_scaled_grouped_mm", {"_scaled_grouped_mm", "_scaled_grouped_mm_v2"}, scan_groups, fit_groups},
+    {"masked_scatter", {"masked_scatter", "masked_scatter_", "masked_scatter_backward"}, scan_mask, fit_mask},
+});
+
+}  // namespace safeops::guard::segments

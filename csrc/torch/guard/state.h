@@ -1,0 +1,38 @@
+// Whether the guard is on, and what it still owes to the calls that went on past a fault.
+//
+// Note [Saved bad indices]
+//
+// Under checkpointing, transforms and subclasses, stock's autograd saves the very index that a call survived. Its
+// backward, and any recomputation, must go on past it too: in silence, since it has been reported, and even if the
+// guard is off by then. So the node of such a call is marked.
+#pragma once
+
+#include <atomic>
+
+#include "torch/indexing.h"
+
+namespace safeops::guard {
+
+enum State : uint8_t {
+  kOn = 1,
+  kHasGoneOn = 2,    // some call did not wait to raise
+  kHasSurvived = 4,  // and some fault was not raised on the spot
+};
+inline std::atomic<uint8_t> state{0};
+
+inline void set_state(State bit, bool is_set) {
+  if (static_cast<bool>(state & bit) != is_set) is_set ? state |= bit : state &= ~bit;
+}
+
+bool in_backward();
+bool is_in_node(std::string_view name);
+bool saved_tensors_are_hooked();
+
+// If `index` is defined, the gradient of the second input becomes 0 wherever it is outside [0, size).
+void mark_as_gone_on(const at::Tensor& result, const at::Tensor& index, const c10::SymInt& size);
+
+enum class Rerun { kNo, kDerivative, kRecomputation };
+// Whether this thread is working on arguments that a forward call checked, and may have survived.
+Rerun rerun(bool would_raise);
+
+}  // namespace safeops::guard

@@ -1,0 +1,96 @@
+"""The guard inside torch.compile, whose kernels do not pass through the dispatcher.
+
+Both of its tracers call each aten op through Python, which eager code never does. While Dynamo traces, a node that
+reaches a guarded op is marked with its call site, and the graph is tied to the guard's being on or off. While
+AOTAutograd traces a marked node, checks go into the graph. So a graph that is compiled outside the guard, or
+exported, is stock's own.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from typing import Any
+
+from safeops import _torch_internals
+from safeops._compile import checks
+from safeops._compile.checks import CallSite, GuardedOp
+from safeops._faults import place
+from safeops._native import library
+
+# Higher-order ops whose bodies Inductor compiles apart, or as part of another kernel.
+_OUT_OF_REACH = ("cond", "while_loop", "scan", "associative_scan", "map", "flex_attention")
+
+_is_installed = False
+_warned_of: set[str] = set()
+
+
+class _Thread(threading.local):
+    is_inserting = False
+
+
+_thread = _Thread()
+
+
+def install() -> None:
+    """Takes up where an interrupted call stopped."""
+    global _is_installed
+    if _is_installed:
+        return
+    for described in library.guarded_overloads():
+        if not described.pop("is_for_sparse"):  # Dynamo leaves those to eager code
+            op = GuardedOp(_torch_internals.op_named(described["name"]), **described)
+            _torch_internals.intercept_while_tracing(op.aten, functools.partial(_trace, op))
+    _torch_internals.forget_compiled_code()
+    _is_installed = True
+
+
+def _trace(op: GuardedOp, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if node := _torch_internals.node_that_dynamo_runs():
+        _mark(node, op, checks.are_ordinary(args, kwargs))
+        return stock(*args, **kwargs)
+    mark = _torch_internals.meta_of_traced_node().get(place.CALL_SITE_MARK)
+    if mark is None or _thread.is_inserting or not checks.are_ordinary(args, kwargs):
+        return stock(*args, **kwargs)
+    _thread.is_inserting = True
+    try:
+        return checks.insert(op, CallSite(*mark), args, kwargs)
+    finally:
+        _thread.is_inserting = False
+
+
+def _mark(node: Any, op: GuardedOp, are_ordinary: bool) -> None:
+    if _torch_internals.is_dynamo_exporting() or getattr(node.target, "namespace", None) == "safeops":
+        return
+    _torch_internals.recompile_on_change(library, "guard_finite")
+    if not library.guard_finite:
+        return
+    checks.define_ops(op)  # a graph from the disk cache calls them too
+    _key_the_disk_cache()
+    if place.CALL_SITE_MARK not in node.meta:
+        node.meta[place.CALL_SITE_MARK] = (place.traced_place_as_json(), _torch_internals.in_traced_backward())
+    hidden_by = [f"torch's {name}" for name in _torch_internals.enclosing_operators() if name in _OUT_OF_REACH]
+    if hidden_by and _torch_internals.is_tracing_for_inductor():
+        _warn_once(op, hidden_by[0])
+
+
+@functools.cache
+def _key_the_disk_cache() -> None:
+    """The cache knows a graph by its code alone, and would serve one with no checks, or with stale lines."""
+
+    def marks(nodes: list[Any]) -> object:
+        found = [(node.name, node.meta[place.CALL_SITE_MARK]) for node in nodes if place.CALL_SITE_MARK in node.meta]
+        return (checks.version(), library.guard_finite, found) if found else None
+
+    _torch_internals.add_to_autograd_cache_key(marks)
+
+
+def _warn_once(op: GuardedOp, hidden_by: str) -> None:
+    if hidden_by not in _warned_of:
+        _warned_of.add(hidden_by)
+        warnings.warn(
+            f"safeops cannot check {op.op} inside {hidden_by} once Inductor has compiled it. To find a fault there, "
+            "use `python -m safeops run --eager`, or safeops' own op.",
+            stacklevel=1,
+        )

@@ -1,0 +1,102 @@
+"""The ops that trust or assert on lengths, offsets, labels, pivots or parameters."""
+
+import contextlib
+import json
+import pickle
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import safeops
+from tests.guard.data_calls import DATA_CALLS
+from tests.support import assert_equal, fault_of, fields
+
+every_call = pytest.mark.parametrize("case", DATA_CALLS, ids=lambda case: case.name)
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+
+def outcome(case, function, device):
+    x = torch.randn(case.shape, generator=torch.Generator().manual_seed(1)).to(device)
+    result = function(x.requires_grad_(case.has_gradient and torch.is_grad_enabled()))
+    if not x.requires_grad:
+        return (result,)
+    weights = torch.arange(1, result.numel() + 1, device=device).view(result.shape)
+    return result.detach(), *torch.autograd.grad((result * weights).sum(), x)
+
+
+def run(case, data, device, through=lambda call: call):
+    call = through(case.call)
+    return outcome(case, lambda x: call(x, torch.tensor(data, dtype=case.dtype, device=device)), device)
+
+
+def promised(case, device):
+    return outcome(case, case.past, device) if case.past else run(case, case.like, device)
+
+
+def assert_names_the_offender(fault, case):
+    assert repr(fields(fault, "op", "argument", "position", "value")) == repr(case.fault)
+    assert fault.call_site.filename.endswith("data_calls.py")
+
+
+@every_call
+@pytest.mark.parametrize("on_fault", ["raise", "defer"])
+def test_healthy_calls_give_stocks_results(case, on_fault, device):
+    expected = run(case, case.good, device)
+    with safeops.guard(on_fault=on_fault):
+        actual = run(case, case.good, device)
+    assert_equal(actual, expected)
+    assert actual[0].stride() == expected[0].stride()
+
+
+@every_call
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, torch.inference_mode])
+def test_bad_data_is_named(case, scope, device):
+    with safeops.guard(), scope():
+        fault = fault_of(run, case, case.bad, device)
+        run(case, case.good, device)
+    assert_names_the_offender(fault, case)
+    assert json.dumps(pickle.loads(pickle.dumps(fault)).to_dict(), allow_nan=False) == json.dumps(fault.to_dict())
+
+
+@every_call
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_past_a_fault(case, is_checkpointed, device):
+    def checkpointed(call):
+        return (lambda *args: checkpoint(call, *args, use_reentrant=False)) if is_checkpointed else call
+
+    with safeops.guard(), safeops.collect() as faults:
+        actual = run(case, case.bad, device, checkpointed)
+    (fault,) = faults
+    assert_names_the_offender(fault, case)
+    torch.testing.assert_close(actual, promised(case, device))
+
+
+@pytest.mark.parametrize("case", [case for case in DATA_CALLS if case.has_gradient], ids=lambda case: case.name)
+@pytest.mark.parametrize("saving", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_backward_after_the_block(case, saving, device):
+    def guarded(call):
+        def run_guarded(*args):
+            with safeops.guard(), safeops.collect(), saving():
+                return call(*args)
+
+        return run_guarded
+
+    torch.testing.assert_close(run(case, case.bad, device, guarded), promised(case, device))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("repeats-too-many", "repeats sums to 8, but output_size is 6"),
+        ("offsets-beyond", "offsets[2] is 400, outside [0, 4]"),
+        ("offsets-falling", "offsets[2] is 1, less than the offset before it"),
+        ("bernoulli", "input[1] is 1.5, outside [0, 1]"),
+        ("lu_solve", "pivots[1] is 0, outside [1, 4)"),
+        ("_assert_async", "no tokens are left"),
+    ],
+)
+def test_the_text(name, text):
+    case = next(case for case in DATA_CALLS if case.name == name)
+    with safeops.guard():
+        assert text in str(fault_of(run, case, case.bad, "cpu"))
