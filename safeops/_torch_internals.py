@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -48,7 +49,9 @@ def is_ordinary(value: object) -> bool:
     kinds = (*PLAIN_TYPES, torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
     if not isinstance(value, torch.Tensor) or type(value) not in kinds:
         return False
-    return value.layout is torch.strided and not (value.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(value))
+    return value.layout is torch.strided and not (
+        value.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
 
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
@@ -181,6 +184,11 @@ def hidden_from_dynamo(function: _F) -> _F:
     return function
 
 
+def name_as_written(function: str) -> str:
+    """Dynamo renames what follows a graph break."""
+    return re.sub(r"^torch_dynamo_resume_in_(.+)_at_\d+$", r"\1", function)
+
+
 class TracedFrame(NamedTuple):
     filename: str
     lineno: int
@@ -275,6 +283,16 @@ def meta_of_traced_node() -> dict[str, Any]:
     """That of the node of Dynamo's graph which AOTAutograd is recording. Empty on a pass that records nothing."""
     is_recording = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     return torch.fx.traceback.get_current_meta() if is_recording else {}
+
+
+def meta_of_running_node(frame: FrameType) -> dict[str, Any]:
+    """Empty unless the frame is that of a graph's generated code."""
+    module = frame.f_locals.get("self") if frame.f_code.co_filename.startswith(FX_FILENAME) else None
+    if not isinstance(module, torch.fx.GraphModule):
+        return {}
+    at = (module._lineno_map or {}).get(frame.f_lineno - frame.f_code.co_firstlineno)
+    nodes = list(module.graph.nodes)
+    return nodes[at].meta if at is not None and at < len(nodes) else {}
 
 
 def traced_node_of(tensor: Any) -> Any:

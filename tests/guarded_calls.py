@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+EACH_LOSS = torch.nn.CrossEntropyLoss(reduction="none")
+
 
 class Spelling(NamedTuple):
     name: str
@@ -106,7 +108,7 @@ def _spellings():
         "cross_entropy", "target", (2,),
         function=lambda x, i: F.cross_entropy(scores(x), i),
         smoothed=lambda x, i: F.cross_entropy(scores(x), i, x[:, 0].detach().abs(), label_smoothing=0.1),
-        module=lambda x, i: torch.nn.CrossEntropyLoss(reduction="none")(scores(x), i),
+        module=lambda x, i: EACH_LOSS(scores(x), i),
     )  # fmt: skip
     yield from add(
         "cross_entropy", "target", (0, 1, 0),

@@ -10,20 +10,17 @@ from __future__ import annotations
 
 import functools
 import threading
-import warnings
 from typing import Any
 
+from torch import Tensor
+
 from safeops import _torch_internals
-from safeops._compile import checks
+from safeops._compile import checks, reach
 from safeops._compile.checks import CallSite, GuardedOp
 from safeops._faults import place
 from safeops._native import library
 
-# Higher-order ops whose bodies Inductor compiles apart, or as part of another kernel.
-_OUT_OF_REACH = ("cond", "while_loop", "scan", "associative_scan", "map", "flex_attention")
-
 _is_installed = False
-_warned_of: set[str] = set()
 
 
 class _Thread(threading.local):
@@ -48,10 +45,14 @@ def install() -> None:
 
 def _trace(op: GuardedOp, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     if node := _torch_internals.node_that_dynamo_runs():
-        _mark(node, op, checks.are_ordinary(args, kwargs))
+        _mark(node, op, checks.tensors_among(args, kwargs))
         return stock(*args, **kwargs)
     mark = _torch_internals.meta_of_traced_node().get(place.CALL_SITE_MARK)
-    if mark is None or _thread.is_inserting or not checks.are_ordinary(args, kwargs):
+    if (
+        mark is None
+        or _thread.is_inserting
+        or not all(map(_torch_internals.is_ordinary, checks.tensors_among(args, kwargs)))
+    ):
         return stock(*args, **kwargs)
     _thread.is_inserting = True
     try:
@@ -60,19 +61,18 @@ def _trace(op: GuardedOp, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         _thread.is_inserting = False
 
 
-def _mark(node: Any, op: GuardedOp, are_ordinary: bool) -> None:
+def _mark(node: Any, op: GuardedOp, tensors: list[Tensor]) -> None:
     if _torch_internals.is_dynamo_exporting() or getattr(node.target, "namespace", None) == "safeops":
         return
     _torch_internals.recompile_on_change(library, "guard_finite")
     if not library.guard_finite:
         return
+    if not reach.may_mark(op, tensors):
+        return
     checks.define_ops(op)  # a graph from the disk cache calls them too
     _key_the_disk_cache()
     if place.CALL_SITE_MARK not in node.meta:
         node.meta[place.CALL_SITE_MARK] = (place.traced_place_as_json(), _torch_internals.in_traced_backward())
-    hidden_by = [f"torch's {name}" for name in _torch_internals.enclosing_operators() if name in _OUT_OF_REACH]
-    if hidden_by and _torch_internals.is_tracing_for_inductor():
-        _warn_once(op, hidden_by[0])
 
 
 @functools.cache
@@ -84,13 +84,3 @@ def _key_the_disk_cache() -> None:
         return (checks.version(), library.guard_finite, found) if found else None
 
     _torch_internals.add_to_autograd_cache_key(marks)
-
-
-def _warn_once(op: GuardedOp, hidden_by: str) -> None:
-    if hidden_by not in _warned_of:
-        _warned_of.add(hidden_by)
-        warnings.warn(
-            f"safeops cannot check {op.op} inside {hidden_by} once Inductor has compiled it. To find a fault there, "
-            "use `python -m safeops run --eager`, or safeops' own op.",
-            stacklevel=1,
-        )

@@ -15,8 +15,25 @@ Bounds = tuple[Any, Any]  # the lowest and the highest, as integers or symbols
 
 # Each element of the result is one of the first argument's.
 _SELECTIONS = frozenset(
-    "view _unsafe_view reshape unsqueeze squeeze expand repeat slice select permute t transpose flip clone alias "
-    "detach _to_copy".split()
+    [
+        "view",
+        "_unsafe_view",
+        "reshape",
+        "unsqueeze",
+        "squeeze",
+        "expand",
+        "repeat",
+        "slice",
+        "select",
+        "permute",
+        "t",
+        "transpose",
+        "flip",
+        "clone",
+        "alias",
+        "detach",
+        "_to_copy",
+    ]
 )
 _DEEPEST = 24
 
@@ -62,7 +79,9 @@ def _bounds(node: Any, depth: int) -> Bounds | None:
         left = _bounds(args[0], depth // 2)
         right = left and _bounds(args[1], depth // 2)
         if left and right:
-            return (left[0] + right[0], left[1] + right[1]) if name == "add" else (left[0] - right[1], left[1] - right[0])
+            return (
+                (left[0] + right[0], left[1] + right[1]) if name == "add" else (left[0] - right[1], left[1] - right[0])
+            )
     return None
 
 

@@ -38,10 +38,9 @@ class CallSite(NamedTuple):
     is_backward: bool
 
 
-def are_ordinary(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A transform or a subclass would not know our ops."""
+def tensors_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     values = [item for value in (*args, *kwargs.values()) for item in (value if isinstance(value, list) else [value])]
-    return all(_torch_internals.is_ordinary(value) for value in values if isinstance(value, Tensor))
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def insert(op: GuardedOp, site: CallSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -50,7 +49,9 @@ def insert(op: GuardedOp, site: CallSite, args: tuple[Any, ...], kwargs: dict[st
     ours = define_ops(op)
     in_place = op.packet.endswith("_")
     finite = library.guard_finite
-    checks_values = finite == "all" or (not site.is_backward and (finite == "nan" or (op.is_lookup and finite != "off")))
+    checks_values = finite == "all" or (
+        not site.is_backward and (finite == "nan" or (op.is_lookup and finite != "off"))
+    )
 
     if (move := moves.describe(op.packet, args, kwargs)) is None:
         if op.can_compute and (checks_values or not op.can_sanitize):

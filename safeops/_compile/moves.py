@@ -35,7 +35,9 @@ class _Index(NamedTuple):
     def replaced(self, is_bad: Tensor, by: Any) -> Tensor:
         """It stays expanded, which stock's kernels have a fast path for."""
         stored = self._stored()
-        replaced = torch.where(is_bad, by, torch.where(stored < 0, stored + self.size, stored) if self.wraps else stored)
+        replaced = torch.where(
+            is_bad, by, torch.where(stored < 0, stored + self.size, stored) if self.wraps else stored
+        )
         return replaced.expand(torch.broadcast_shapes(replaced.shape, self.tensor.shape))
 
     def _stored(self) -> Tensor:

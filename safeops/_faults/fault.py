@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from safeops import _torch_internals
 from safeops._faults.errors import SafeOpsError
 from safeops._faults.finding import Finding, Site
 from safeops._faults.hints import hints_for
@@ -83,4 +84,4 @@ def show_line(line: Line) -> str:
         filename = line.filename.removeprefix(os.getcwd() + os.sep)
     except OSError:  # the folder was deleted
         filename = line.filename
-    return f"{filename}:{line.lineno} in {line.function}"
+    return f"{filename}:{line.lineno} in {_torch_internals.name_as_written(line.function)}"

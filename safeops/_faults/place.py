@@ -183,7 +183,7 @@ def resolve(noted: Place | None) -> Place:
 
     One compiled graph can serve many instances of a layer, so only the running stack knows which.
     """
-    if noted is None:
+    if (noted := noted or _noted_on_running_node()) is None:
         return current_place()
     if not noted.is_traced:
         return noted
@@ -197,6 +197,16 @@ def resolve(noted: Place | None) -> Place:
             None if None in parts else ".".join(filter(None, parts)), noted.module.description, outer.root
         )
     return _from_origin(Place(noted.line, noted.user_line, name) if noted.line else Place(line, user_line, name))
+
+
+def _noted_on_running_node() -> Place | None:
+    """The backend "eager" runs Dynamo's graph as it is, with no check op to carry the call site."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _origin(frame.f_code.co_filename) is _Origin.INTERNAL:
+        if mark := _torch_internals.meta_of_running_node(frame).get(CALL_SITE_MARK):
+            return Place.from_json(json.loads(mark[0]))
+        frame = frame.f_back
+    return None
 
 
 class _KnownName(NamedTuple):

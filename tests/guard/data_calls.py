@@ -137,7 +137,9 @@ def _sparse(name, op, argument, call):
 
 def _pool(op, call, shape=(1, 1, 1, 2)):
     fault = (op, "indices", (0,) * (len(shape) - 1) + (1,), 400)
-    return DataCall(f"{op}-backward", call, shape, [1, 2], [1, 400], fault, None, without_the_second(call, [1, 2]), None, False)
+    return DataCall(
+        f"{op}-backward", call, shape, [1, 2], [1, 400], fault, None, without_the_second(call, [1, 2]), None, False
+    )
 
 
 def _unpool(dims):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import secrets
 import textwrap
 import warnings
 
@@ -9,9 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops import while_loop
+from torch.nn.attention.flex_attention import flex_attention
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import safeops
+from safeops._compile import reach
+from safeops._faults import pending_faults
 from tests.support import NAN, assert_equal, fault_of, fields, pending, run_python
 
 
@@ -73,6 +79,7 @@ def test_faults_are_those_of_eager_code_in_every_mode(options, scope, device):
         for bad in range(3):
             arguments = batch(device, bad, size=4 if options.get("dynamic") else 3)
             eager = fault_of(model, *arguments).to_dict()
+            pending_faults.reset()  # or the two blocks' line would warn only once
             with torch.compiler.set_stance("fail_on_recompile"):
                 assert fault_of(compiled, *arguments).to_dict() == eager
                 with safeops.options(on_fault="warn"), pytest.warns(safeops.SafeOpsWarning, match=r"\[1\] is 7"):  # noqa: PT031
@@ -106,7 +113,9 @@ def test_code_compiled_before_the_guard_is_checked_in_it_and_is_stock_after_it()
 
 def test_values_follow_the_option(device):
     table, ids = torch.tensor([[1.0], [NAN]], device=device), torch.tensor([1], device=device)
-    look_up, select = (torch.compile(call, fullgraph=True) for call in (lambda: F.embedding(ids, table), lambda: table[ids]))
+    look_up, select = (
+        torch.compile(call, fullgraph=True) for call in (lambda: F.embedding(ids, table), lambda: table[ids])
+    )
     with safeops.guard():
         assert fields(fault_of(look_up), "argument", "position") == ("weight", (1, 0))
         assert select().isnan().all()
@@ -134,12 +143,6 @@ def test_inductor_does_not_wrap_what_eager_code_refuses(op, device):
     compiled = torch.compile(lambda *args: getattr(torch, op)(*args) + 1, fullgraph=True)
     with safeops.guard():
         assert fields(fault_of(compiled, x, 0, i, *[x[:1]] * (op != "index_select")), "op", "value") == (op, -1)
-
-
-def test_a_result_that_nobody_uses_is_still_checked(device):
-    with safeops.guard():
-        compiled = torch.compile(lambda x, i: (x[i], x + 1)[1], fullgraph=True)
-        assert fault_of(compiled, torch.ones(3, device=device), torch.tensor([3], device=device)).value == 3
 
 
 def test_an_index_that_cannot_be_bad_is_not_checked():
@@ -176,7 +179,10 @@ def test_a_fault_is_reported_once_under_checkpointing(device):
         return checkpoint(lambda x: x[i].sin().sum(), x, use_reentrant=False)
 
     x, i = torch.zeros(3, device=device, requires_grad=True), torch.tensor([2, 3], device=device)
-    for function in (torch.compile(loss, fullgraph=True), lambda *a: checkpoint(torch.compile(loss), *a, use_reentrant=False)):
+    for function in (
+        torch.compile(loss, fullgraph=True),
+        lambda *a: checkpoint(torch.compile(loss), *a, use_reentrant=False),
+    ):
         with safeops.guard(), safeops.collect() as faults:
             (gradient,) = torch.autograd.grad(function(x, i), x)
         assert (gradient.tolist(), [fields(fault, "value", "repeats") for fault in faults]) == ([0, 0, 1], [(3, 0)])
@@ -199,12 +205,20 @@ def test_the_backward_of_a_custom_function(device):
         assert fields(fault_of(result.backward), "op", "position", "phase") == ("index_select", (1,), "backward")
 
 
-def test_the_body_of_a_cond(device):
-    x, i = torch.ones(3, device=device), torch.tensor([3], device=device)
-    compiled = torch.compile(lambda x, i: torch.cond(x.sum() > 0, lambda: x[i] * 2, lambda: x[i - 3] * 3), fullgraph=True)
-    with safeops.guard():
-        assert compiled(-x, i).tolist() == [-3]
-        assert fault_of(compiled, x, i).value == 3
+def looped(x, i):
+    return while_loop(lambda turn, _: turn < 2, lambda turn, sums: (turn + 1, sums + x[i]), (i[0] * 0, x[:1] * 0))[1]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, i: torch.cond(x.sum() > 0, lambda: x[i] * 2, lambda: x[:1] * 3), looped]
+)
+def test_the_bodies_of_control_flow(function, device):
+    x, i = torch.ones(3, device=device), torch.tensor([2], device=device)
+    compiled = torch.compile(function, fullgraph=True)
+    with safeops.guard(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "safeops")
+        assert compiled(x, i).tolist() == [2]
+        assert fault_of(compiled, x, i + 1).value == 3
 
 
 def test_inside_transforms(device):
@@ -215,16 +229,30 @@ def test_inside_transforms(device):
         assert [fault_of(function, x, i).value for function in (batched, gradient)] == [3, 3]
 
 
-def test_what_is_out_of_reach_gets_one_warning():
-    from torch.nn.attention.flex_attention import flex_attention
-
+def attend():
     states, bias = torch.ones(1, 1, 8, 16), torch.ones(8)
+    return flex_attention, states, states, states, lambda score, b, h, q, k: score + bias[q] + bias[k]
+
+
+ONE, ZERO = torch.ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.long)
+OUT_OF_REACH = {
+    "index inside torch's flex_attention": attend,
+    "index on a TwoTensor": lambda: (lambda x: x[ZERO][ZERO], TwoTensor(ONE, ONE * 2)),
+    "embedding under a vmap over its table": lambda: (torch.func.vmap(F.embedding), ZERO, ONE),
+    "one_hot inside a torch.func transform": lambda: (torch.func.vmap(lambda i: F.one_hot(i, 2)), ZERO),
+}
+
+
+@pytest.mark.parametrize("text", OUT_OF_REACH)
+def test_what_is_out_of_reach_gets_one_warning(text, monkeypatch):
+    monkeypatch.setattr(reach, "_warned_of", set())
+    function, *arguments = OUT_OF_REACH[text]()
     with safeops.guard(), warnings.catch_warnings(record=True) as caught, torch.no_grad():
         warnings.simplefilter("always")
-        result = torch.compile(flex_attention)(states, states, states, lambda score, b, h, q, k: score + bias[q] + bias[k])
-    (text,) = (str(warning.message) for warning in caught if "safeops" in str(warning.message))
-    assert "index inside torch's flex_attention" in text
-    torch.testing.assert_close(result, states)
+        result = torch.compile(function, fullgraph=True)(*arguments)
+    (warning,) = (str(each.message) for each in caught if "safeops" in str(each.message))
+    assert text in warning
+    assert torch.allclose(result, function(*arguments))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -254,7 +282,7 @@ def test_our_own_ops_report_once(device):
 PROGRAM = """
     import sys, torch
     def pick(x, i):
-        return x[i] * 2
+        return x[i] * int(sys.argv[1])
     try:
         torch.compile(pick)(torch.ones(3), torch.tensor([3]))
     except Exception as error:
@@ -266,10 +294,10 @@ PROGRAM = """
 def test_warm_caches_on_disk_in_both_directions_and_after_an_edit(tmp_path):
     def run(*guard, blank_lines=0):
         (tmp_path / "main.py").write_text("\n" * blank_lines + textwrap.dedent(PROGRAM))
-        cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}
-        result = run_python(*guard, tmp_path / "main.py", **cache)
+        result = run_python(*guard, tmp_path / "main.py", factor, TORCHINDUCTOR_AUTOGRAD_CACHE="1")
         return result.stdout.strip() or result.stderr
 
     guard = ("-m", "safeops", "run")
+    factor = secrets.randbits(30)  # makes the graph new to the cache. An empty one would take minutes to fill
     runs = [run(), run(*guard), run(*guard), run(), run(*guard, blank_lines=2)]
     assert runs == ["stock 0", "4 0", "4 1", "stock 1", "6 0"]

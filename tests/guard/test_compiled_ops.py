@@ -19,8 +19,8 @@ def graph_breaks():
     return sum(torch._dynamo.utils.counters["graph_break"].values())
 
 
-def assert_like_eager_code(run, call, good, bad, backend, **options):
-    """`run` takes the data, and what to call."""
+def assert_like_eager_code(run, call, good, bad, backend, like=None, **options):
+    """`run` takes the data, and what to call. Past the fault it gives what stock does for `like`, or as eager code."""
     torch.compiler.reset()
     compiled, breaks = torch.compile(call, backend=backend, **options), [graph_breaks()]
     try:
@@ -28,6 +28,7 @@ def assert_like_eager_code(run, call, good, bad, backend, **options):
     except Exception as error:
         pytest.skip(f"stock cannot compile it: {type(error).__name__}")
     breaks.append(graph_breaks())
+    promised = like and run(like, compiled)
     torch.compiler.reset()
     with safeops.guard():
         torch.testing.assert_close(run(good, compiled), expected)
@@ -38,7 +39,7 @@ def assert_like_eager_code(run, call, good, bad, backend, **options):
             with safeops.collect() as faults:
                 results = run(bad, function)
             outcomes.append((results, [fault.to_dict() for fault in faults]))
-    torch.testing.assert_close(outcomes[0][0], outcomes[1][0])
+    torch.testing.assert_close(outcomes[0][0], promised or outcomes[1][0])
     assert outcomes[0][1] == outcomes[1][1]
 
 
@@ -66,4 +67,4 @@ def test_the_other_ops(case, backend, device):
     def run(values, function):
         return data.run(case._replace(call=function), values, device)
 
-    assert_like_eager_code(run, case.call, case.good, case.bad, backend)
+    assert_like_eager_code(run, case.call, case.good, case.bad, backend, case.like)

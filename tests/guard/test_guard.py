@@ -158,10 +158,10 @@ def test_an_op_that_we_cannot_stand_in_for_is_still_checked():
         assert fault_of(x.index_put_, (i,), torch.ones(1)).value == 3
 
 
-def test_the_traceback_ends_near_the_users_line():
+def test_the_traceback_ends_at_the_users_line():
     with safeops.guard():
         frames = traceback.extract_tb(fault_of(bad_lookup).__traceback__)
-    assert frames[-2].name == "bad_lookup"
+    assert frames[-1].name == "bad_lookup"
 
 
 def test_leaving_while_other_threads_are_inside_ops():

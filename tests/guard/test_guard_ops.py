@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import safeops
 from tests.guarded_calls import SPELLINGS
 from tests.support import INF, NAN, assert_equal, fault_of, fields
+from tests.witness import IndexWitness
 
 GOOD, BAD = [3, 1, 4, 0], [3, 1, 77, 0]
 every_spelling = pytest.mark.parametrize("spelling", SPELLINGS, ids=lambda spelling: spelling.name)
@@ -65,8 +66,10 @@ def test_a_bad_index_is_named(spelling, mode, device):
 
 
 @every_spelling
-def test_stock_never_sees_a_survived_index(spelling, device, stock_sees_no_bad_index):
-    with safeops.guard(), safeops.collect() as faults:
+def test_stock_never_sees_a_survived_index(spelling, device):
+    # The guard meets an `out=` call beneath the witness. There stock's CPU kernel would refuse the index itself.
+    witness = contextlib.nullcontext() if spelling.name.endswith("-out") else IndexWitness()
+    with witness, safeops.guard(), safeops.collect() as faults:
         results = outcome(spelling, BAD, device)
     assert len(faults) == 1
     assert_names_the_offender(faults[0], spelling)
@@ -322,7 +325,7 @@ def test_what_stock_hides_inside_transforms(device):
         with safeops.collect() as faults:
             rows, *_ = [call() for call in calls.values()]
     assert rows.flatten().tolist() == [0, 0, 5, 5]
-    assert {"embedding", "one_hot", "nll_loss", "take_along_dim"} <= {fault.op for fault in faults}
+    assert [fault.op for fault in faults] == list(calls)
 
 
 def test_going_on_where_stock_autograd_saved_the_bad_data(device):

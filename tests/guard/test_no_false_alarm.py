@@ -25,12 +25,16 @@ def outcome(info, sample):
     results = [each for each in torch.utils._pytree.tree_leaves(info(first, *args, **kwargs)) if torch.is_tensor(each)]
     differentiable = [each for each in results if each.requires_grad and each.layout is torch.strided]
     if differentiable and torch.is_tensor(first) and first.requires_grad:
-        results += torch.autograd.grad(differentiable, first, list(map(torch.ones_like, differentiable)), allow_unused=True)
+        results += torch.autograd.grad(
+            differentiable, first, list(map(torch.ones_like, differentiable)), allow_unused=True
+        )
     return results
 
 
 def assert_unchanged(info, device, most=None):
-    dtype = next((each for each in (torch.float64, torch.float32, torch.int64) if each in info.supported_dtypes(device)), None)
+    dtype = next(
+        (each for each in (torch.float64, torch.float32, torch.int64) if each in info.supported_dtypes(device)), None
+    )
     needs_grad = dtype in info.supported_backward_dtypes(device)
     samples = list(info.sample_inputs(device, dtype, requires_grad=needs_grad)) if dtype else []
     compared = 0

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safeops
 from safeops import _torch_internals as internals
-from tests.support import run_python
+from tests.support import run_python, run_script
 
 aten = torch.ops.aten
 
@@ -288,6 +288,20 @@ def test_what_dynamo_is_tracing():
     assert (is_for_inductor, internals.traced_frames()) == (False, [])
 
 
+def test_the_name_of_a_function_after_a_graph_break():
+    @torch.compiler.disable
+    def caller():
+        frame = sys._getframe(1)
+        return frame.f_back.f_code.co_name
+
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x + 1, caller()
+
+    _, name = torch.compile(broken, backend="eager")(torch.ones(1))
+    assert (name != "broken", internals.name_as_written(name)) == (True, "broken")
+
+
 def test_a_hidden_function_is_not_compiled():
     graphs = []
 
@@ -356,6 +370,20 @@ def test_a_note_on_dynamos_node_reaches_the_next_tracer(probe):
     assert seen == [(False, aten.sin.default)]
 
 
+def test_the_node_that_a_graph_is_running():
+    graph = torch.fx.Graph()
+    for name in "ab":
+        last = graph.call_function(notes_of_the_caller, ())
+        last.meta["note"] = name
+    graph.output(list(graph.nodes))
+    assert torch.fx.GraphModule({}, graph)() == [{"note": "a"}, {"note": "b"}]
+    assert notes_of_the_caller() == {}
+
+
+def notes_of_the_caller():
+    return internals.meta_of_running_node(sys._getframe(1))
+
+
 def test_where_in_a_graph_dynamo_is(probe):
     seen = set()
 
@@ -399,22 +427,20 @@ def test_what_makes_dynamo_compile_again(probe, monkeypatch):
     assert graphs_after_a_call() == 3
 
 
-def test_a_part_of_the_autograd_cache_key(monkeypatch):
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
+def test_a_part_of_the_autograd_cache_key():
+    source = """
+        import secrets, torch
+        from safeops import _torch_internals as internals
 
-    monkeypatch.setattr(AOTAutogradCacheDetails, "__init__", AOTAutogradCacheDetails.__init__)  # to put it back
-    parts = []
-    internals.add_to_autograd_cache_key(lambda nodes: parts[-1] if nodes else "no nodes")
-
-    def is_a_hit(part):
-        parts.append(part)
-        torch.compiler.reset()
-        torch._dynamo.utils.counters.clear()
-        torch.compile(lambda x: x.t())(torch.ones(1, 2))
-        return bool(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
-
-    with torch._inductor.utils.fresh_cache(), torch._functorch.config.patch(enable_autograd_cache=True):
-        assert [is_a_hit(part) for part in (None, None, "a", "a", "b")] == [False, True, False, True, False]
+        internals.add_to_autograd_cache_key(lambda nodes: part if nodes else "no nodes")
+        start = secrets.randbits(30)  # makes the graph new to the cache
+        for part in (None, None, "a", "a", "b"):
+            torch.compiler.reset()
+            torch.compile(lambda x: x[start:])(torch.ones(2))
+            print(torch._dynamo.utils.counters["aot_autograd"].pop("autograd_cache_hit", 0), end="")
+    """
+    result = run_script(source, TORCHINDUCTOR_AUTOGRAD_CACHE="1")
+    assert result.stdout == "01010", result.stderr
 
 
 def test_other_frames_that_are_not_the_users():

@@ -33,7 +33,8 @@ bool is_capturing(const Call& call) {
 }
 
 bool is_unreal(const Tensor& tensor) {
-  const bool is_wrapped = tensor.key_set().has(Key::FuncTorchGradWrapper) || tensor.key_set().has(Key::FuncTorchBatched);
+  const bool is_wrapped =
+      tensor.key_set().has(Key::FuncTorchGradWrapper) || tensor.key_set().has(Key::FuncTorchBatched);
   return !has_plain_keys(is_wrapped ? interpreter::without_transforms(tensor).key_set() : tensor.key_set());
 }
 
@@ -127,7 +128,8 @@ Policy::Policy(const Rule& rule, bool is_capturing) : options(runtime::options_i
 }
 
 FiniteMode finite_for(const Rule& rule, FiniteMode in_force, bool is_backward) {
-  const bool is_checked = in_force == FiniteMode::kAll || (!is_backward && (in_force == FiniteMode::kNan || rule.is_lookup));
+  const bool is_checked =
+      in_force == FiniteMode::kAll || (!is_backward && (in_force == FiniteMode::kNan || rule.is_lookup));
   return is_checked ? in_force : FiniteMode::kOff;
 }
 

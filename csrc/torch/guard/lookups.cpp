@@ -51,9 +51,7 @@ void compute_renorm(Call& call) {
   call.finish({weight});
 }
 
-void scan_gradient_rows(Call& call) {
-  check_range(call, {"input", call.tensor(1), call["num_weights"].toInt(), 0});
-}
+void scan_gradient_rows(Call& call) { check_range(call, {"input", call.tensor(1), call["num_weights"].toInt(), 0}); }
 
 void compute_gradient(Call& call) {
   scan_gradient_rows(call);
@@ -73,9 +71,12 @@ struct Bags {
         ids(call.tensor(1)),
         offsets(call.tensor(2)),
         scales(call.tensor(6)),
-        options{std::nullopt,     2,
-                call[3].toBool(), c10::ArrayRef(kBagModeNames).at(call[4].toInt()),
-                call[5].toBool(), call[7].toBool(),
+        options{std::nullopt,
+                2,
+                call[3].toBool(),
+                c10::ArrayRef(kBagModeNames).at(call[4].toInt()),
+                call[5].toBool(),
+                call[7].toBool(),
                 call["padding_idx"].toOptional<int64_t>()},
         check(call.check) {
     if (!call.overload.is_composite && options.padding_idx < 0) options.padding_idx.reset();
@@ -94,7 +95,9 @@ struct Bags {
     return !has_index_dtype(ids) || !are_plain(ids) || !kernels::is_known_to_be_valid(ids, {weight.size(0)});
   }
 
-  void check_values() const { reduce(without_derivative(weight), scales.defined() ? without_derivative(scales) : scales); }
+  void check_values() const {
+    reduce(without_derivative(weight), scales.defined() ? without_derivative(scales) : scales);
+  }
 
   Tensor weight, ids, offsets, scales;
   bags::Options options;
@@ -163,8 +166,16 @@ const bool kAdded = add_rules({
      .before_vmap = look_up_in_stacked_tables,
      .is_lookup = true},
     {"embedding_renorm", {"embedding_renorm_"}, scan_renormed, nullptr, compute_renorm},
-    {"embedding", {"embedding_dense_backward", "embedding_sparse_backward"}, scan_gradient_rows, nullptr, compute_gradient},
-    {.op = "embedding_bag", .aten_ops = {"embedding_bag"}, .scan = scan_bags, .compute = compute_bags, .is_lookup = true},
+    {"embedding",
+     {"embedding_dense_backward", "embedding_sparse_backward"},
+     scan_gradient_rows,
+     nullptr,
+     compute_gradient},
+    {.op = "embedding_bag",
+     .aten_ops = {"embedding_bag"},
+     .scan = scan_bags,
+     .compute = compute_bags,
+     .is_lookup = true},
     {.op = "embedding_bag",
      .aten_ops = {"_embedding_bag", "_embedding_bag_forward_only"},
      .scan = scan_bags,

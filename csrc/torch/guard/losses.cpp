@@ -47,7 +47,7 @@ void compute_loss(Call& call) {
 }
 
 void scan_classes(Call& call) {
-  if (call[1].toInt() > 0) check_range(call, {"input", call.tensor(0), call[1].toInt(), 0});
+  if (call[1].toInt() > 0) check_range(call, {"input", call.tensor(0), call[1].toInt(), call.tensor(0).dim()});
 }
 
 void scan_probability_pairs(Call& call) {
@@ -67,7 +67,8 @@ void zero_bad_pairs(Call& call) {
 SymInt class_count(Call& call) { return size_of(call.tensor("self"), -1); }
 
 void scan_margin_labels(Call& call) {
-  check_range(call, {"target", call.tensor("target"), class_count(call).expect_int(), rank_of(call.tensor("self")) - 1});
+  check_range(call,
+              {"target", call.tensor("target"), class_count(call).expect_int(), rank_of(call.tensor("self")) - 1});
 }
 
 // A sample with a bad label gets class 0, and scores by which that wins with room to spare: no loss, and no gradient.
@@ -106,7 +107,8 @@ void scan_transcripts(Call& call) {
 
 void blank_bad_labels(Call& call) {
   const Tensor targets = call.tensor("targets");
-  call["targets"] = targets.masked_fill(is_outside(targets, call.tensor("log_probs").sym_size(-1)), call["blank"].toInt());
+  call["targets"] =
+      targets.masked_fill(is_outside(targets, call.tensor("log_probs").sym_size(-1)), call["blank"].toInt());
 }
 
 Rule loss_rule(Text op, const char* aten_op) {
@@ -141,10 +143,7 @@ const bool kAdded = add_rules({
      {"multilabel_margin_loss_forward", "multilabel_margin_loss_backward"},
      scan_label_lists,
      end_lists_at_bad_labels},
-    {"ctc_loss",
-     {"_ctc_loss", "_ctc_loss_backward", "_cudnn_ctc_loss"},
-     scan_transcripts,
-     blank_bad_labels},
+    {"ctc_loss", {"_ctc_loss", "_ctc_loss_backward", "_cudnn_ctc_loss"}, scan_transcripts, blank_bad_labels},
 });
 
 }  // namespace safeops::guard::labels

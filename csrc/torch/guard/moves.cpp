@@ -1,6 +1,6 @@
 // Gathers, scatters and subscripts.
-#include "torch/guard/checks.h"
 #include "torch/guard/moves.h"
+#include "torch/guard/checks.h"
 #include "torch/ops/linear.h"
 #include "torch/ops/subscripts.h"
 #include "torch/spec.h"

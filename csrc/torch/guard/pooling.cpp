@@ -21,10 +21,11 @@ void unpool_with_a_spare_row(Call& call) {
   larger[0] += 1;
   const Tensor& input = call.tensor(0);
   const Tensor indices = call.tensor(1).masked_fill(is_outside(call.tensor(1), product(shape)), product(shape));
-  const Tensor result = call.arguments().size() < 5 ? at::max_unpool2d_symint(input, indices, larger)
-                                                    : at::max_unpool3d_symint(input, indices, larger,
-                                                                              call[3].toIntVector(), call[4].toIntVector());
-  call.finish({result.narrow_symint(-std::ssize(shape), 0, shape[0]).contiguous(result.suggest_memory_format())});
+  const Tensor result =
+      call.arguments().size() < 5
+          ? at::max_unpool2d_symint(input, indices, larger)
+          : at::max_unpool3d_symint(input, indices, larger, call[3].toIntVector(), call[4].toIntVector());
+  call.finish({result.narrow_symint(-std::ssize(shape), 0, shape[0]).clone(result.suggest_memory_format())});
 }
 
 // `kLow` is -1 where stock takes that for a window with no maximum. A bad position passes no gradient on.

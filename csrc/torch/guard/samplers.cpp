@@ -5,6 +5,9 @@
 
 namespace safeops::guard::samplers {
 
+// It keeps the strides, since a seed gives its numbers in the order of memory.
+Tensor replaced(const Tensor& values, const Tensor& is_bad, int by) { return values.clone().masked_fill_(is_bad, by); }
+
 void scan_weights(Call& call) {
   const Tensor& input = call.tensor(0);
   if (input.dim() < 1 || input.dim() > 2 || input.numel() == 0 || !input.is_floating_point()) return;
@@ -14,8 +17,8 @@ void scan_weights(Call& call) {
 
 // An invalid entry is never drawn, and a row with nothing left is uniform.
 void drop_bad_weights(Call& call) {
-  const Tensor weights = call.tensor(0).detach().masked_fill(is_outside_interval(call.tensor(0), std::nullopt), 0);
-  call[0] = weights.masked_fill((weights == 0).all(-1, true), 1);
+  const Tensor weights = replaced(call.tensor(0).detach(), is_outside_interval(call.tensor(0), std::nullopt), 0);
+  call[0] = weights.masked_fill_((weights == 0).all(-1, true), 1);
 }
 
 // An invalid parameter counts as 0.
@@ -35,13 +38,14 @@ Rule sampler_rule(Text op, std::vector<std::string> aten_ops) {
   const Step sanitize = [](Call& call) {
     const Parameter parameter = kOf(call);
     const Tensor values = call.tensor(parameter.aten_name);
-    call[parameter.aten_name] = values.masked_fill(is_outside_interval(values, parameter.highest), 0);
+    call[parameter.aten_name] = replaced(values, is_outside_interval(values, parameter.highest), 0);
   };
   return {std::move(op), std::move(aten_ops), scan, sanitize};
 }
 
 Parameter probability(Call& call) {
-  return call["p"].isTensor() ? Parameter{"p", "p", 1, "outside [0, 1]"} : Parameter{"self", "input", 1, "outside [0, 1]"};
+  return call["p"].isTensor() ? Parameter{"p", "p", 1, "outside [0, 1]"}
+                              : Parameter{"self", "input", 1, "outside [0, 1]"};
 }
 Parameter rate(Call&) { return {"self", "input", INFINITY, "but a rate must be 0 or more"}; }
 Parameter deviation(Call&) { return {"std", "std", INFINITY, "but a standard deviation must be 0 or more"}; }

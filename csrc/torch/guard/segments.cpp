@@ -24,17 +24,17 @@ SymInt reduced_size(Call& call) { return call.tensor("data").sym_size(call["axis
 
 void scan_segments(Call& call) {
   const int64_t size = reduced_size(call).expect_int();
-  if (call["offsets"].isTensor()) return check_offsets(call, "offsets", call.tensor("offsets"), size);
-  if (!call["lengths"].isTensor()) return;
+  if (call.tensor("offsets").defined()) return check_offsets(call, "offsets", call.tensor("offsets"), size);
+  if (!call.tensor("lengths").defined()) return;
   const bool may_fall_short = call["unsafe"].toOptional<bool>().value_or(true);
   check_lengths(call, "lengths", call.tensor("lengths"), size, "the size of data along axis", may_fall_short);
 }
 
 // A segment ends where the data does, and one that would end before it starts is empty.
 void fit_segments(Call& call) {
-  if (call["offsets"].isTensor()) {
+  if (call.tensor("offsets").defined()) {
     call["offsets"] = sanitized_offsets(call.tensor("offsets"), reduced_size(call));
-  } else if (call["lengths"].isTensor()) {
+  } else if (call.tensor("lengths").defined()) {
     call["lengths"] = sanitized_lengths(call.tensor("lengths"), reduced_size(call), false);
     call["unsafe"] = true;
   }
@@ -47,11 +47,11 @@ SymInt grouped_size(Call& call) {
 }
 
 void scan_groups(Call& call) {
-  if (call["offs"].isTensor()) check_offsets(call, "offs", call.tensor("offs"), grouped_size(call).expect_int());
+  if (call.tensor("offs").defined()) check_offsets(call, "offs", call.tensor("offs"), grouped_size(call).expect_int());
 }
 
 void fit_groups(Call& call) {
-  if (call["offs"].isTensor()) call["offs"] = sanitized_offsets(call.tensor("offs"), grouped_size(call));
+  if (call.tensor("offs").defined()) call["offs"] = sanitized_offsets(call.tensor("offs"), grouped_size(call));
 }
 
 // Both ops take the tensor that the mask broadcasts with, and then the mask.

@@ -45,7 +45,8 @@ void for_each_sparse(Call& call, const Visit& visit) {
 void scan_operands(Call& call) {
   for_each_sparse(call, [&](int, const Tensor& tensor, const std::string& name) {
     for (int64_t dim = 0; tensor.is_sparse() && dim < tensor.sparse_dim(); ++dim) {
-      check_range(call, {Text(c10::str(name, "._indices()[", dim, "]")), tensor._indices()[dim], tensor.size(dim), dim});
+      check_range(call,
+                  {Text(c10::str(name, "._indices()[", dim, "]")), tensor._indices()[dim], tensor.size(dim), dim});
     }
     if (tensor.is_sparse()) return;
     const Compressed parts(tensor);
@@ -128,7 +129,10 @@ const bool kAdded = add_rules({
     operand_rule("bmm", {"bmm"}),
     operand_rule("sampled_addmm", {"sparse_sampled_addmm"}),
     // Past a fault the tensor is built all the same, and the ops above check it again.
-    {"sparse_compressed_tensor", {"_validate_compressed_sparse_indices"}, scan_invariants, [](Call& call) { call.finish({}); }},
+    {"sparse_compressed_tensor",
+     {"_validate_compressed_sparse_indices"},
+     scan_invariants,
+     [](Call& call) { call.finish({}); }},
 });
 
 }  // namespace safeops::guard::sparse_tensors

@@ -19,11 +19,10 @@ const Overload& overload_named(const std::string& name) {
 py::list describe_overloads() {
   py::list described;
   for (const Overload& each : guard::overloads()) {
-    described.append(py::dict(py::arg("name") = c10::toString(each.op.operator_name()),
-                              py::arg("op") = each.rule.op.view(), py::arg("is_lookup") = each.rule.is_lookup,
-                              py::arg("can_sanitize") = each.rule.sanitize != nullptr,
-                              py::arg("can_compute") = each.rule.compute != nullptr,
-                              py::arg("is_for_sparse") = each.rule.is_for_sparse));
+    described.append(py::dict(
+        py::arg("name") = c10::toString(each.op.operator_name()), py::arg("op") = each.rule.op.view(),
+        py::arg("is_lookup") = each.rule.is_lookup, py::arg("can_sanitize") = each.rule.sanitize != nullptr,
+        py::arg("can_compute") = each.rule.compute != nullptr, py::arg("is_for_sparse") = each.rule.is_for_sparse));
   }
   return described;
 }

@@ -1,0 +1,42 @@
+"""Warns, once for each kind, of the calls that a compiled graph cannot check."""
+
+from __future__ import annotations
+
+import warnings
+
+from torch import Tensor
+
+from safeops import _torch_internals
+from safeops._compile.checks import GuardedOp
+
+# Inductor makes their bodies part of another kernel, where no op can be called.
+_FUSING_OPERATORS = ("associative_scan", "flex_attention", "flex_attention_backward")
+
+_warned_of: set[str] = set()
+
+
+def may_mark(op: GuardedOp, tensors: list[Tensor]) -> bool:
+    """Other backends call stock's ops through the dispatcher, where the guard sees them all the same."""
+    is_for_inductor = _torch_internals.is_tracing_for_inductor()
+    if fusing := [name for name in _torch_internals.enclosing_operators() if name in _FUSING_OPERATORS]:
+        if is_for_inductor:
+            _warn_once(op, f"inside torch's {fusing[0]}")
+        return False
+    inner = [_torch_internals.without_transforms(tensor) for tensor in tensors]
+    if is_for_inductor and (subclasses := [each for each in inner if not _torch_internals.is_ordinary(each)]):
+        _warn_once(op, f"on a {type(subclasses[0]).__name__}")
+    elif op.op == "embedding" and op.is_lookup and inner[0].dim() > tensors[0].dim():
+        _warn_once(op, "under a vmap over its table")  # stock joins the tables, so a bad id is a row of the next
+    elif op.op in ("one_hot", "take_along_dim") and _torch_internals.in_transform():
+        _warn_once(op, "inside a torch.func transform")  # stock rewrites it so that no index is bad
+    return True
+
+
+def _warn_once(op: GuardedOp, where: str) -> None:
+    if where not in _warned_of:
+        _warned_of.add(where)
+        warnings.warn(
+            f"safeops cannot check {op.op} {where} in compiled code. To find a fault there, "
+            "use `python -m safeops run --eager`.",
+            stacklevel=1,
+        )
