@@ -94,6 +94,7 @@ struct Job {
   Action action;
   Dtype dtype;
   bool scans_first;  // write nothing if an index or a value offends
+  bool is_in_place;  // others may be updating the table, so an element that no index names must not be rewritten
   bool is_ordered;   // duplicates must combine in the same order in every run
   Problem problem;
   Reduction reduction;

@@ -178,6 +178,7 @@ Job plan(const Request& request) {
     job.reduction = {job.action, request.is_signed, request.alpha != nullptr, {0, 0}, order_of(table)};
     if (request.alpha) job.reduction.alpha = load_bits(request.alpha, table.element_size);
   }
+  job.is_in_place = request.scans_first;
   job.scans_first = request.scans_first && problem.checks_anything() && job.action != Action::kScan;
   return job;
 }

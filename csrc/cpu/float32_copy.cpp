@@ -19,32 +19,40 @@ Problem onto(const Problem& rows, float* copy) {
   return wide;
 }
 
+// `before` keeps what was copied. It is null unless the job is in place.
 template <class T>
-void copy_in(const char* table, float* copy, int64_t count) {
+void copy_in(const char* table, float* copy, T* before, int64_t count) {
+  if (before) table = static_cast<const char*>(std::memcpy(before, table, count * sizeof(T)));
   vectorised([&] {
     for_each_element<T>(count, sizeof(T), [&](int64_t i, int64_t at) { copy[i] = widen(load<T>(table + at)); });
   });
 }
 
 template <class T>
-Findings copy_back(const Job& job, char* table, const float* copy, int64_t count) {
+Findings copy_back(const Job& job, char* table, const float* copy, const T* before, int64_t count) {
   return vectorised([&] {
     const MagnitudeTest finite = job.problem.finite, non_finite = finite_test(job.dtype, Finite::kAll);
+    const char* const old = before ? reinterpret_cast<const char*>(before) : table;
+    const auto has_changed = [&](int64_t i) {
+      return bit_cast<uint32_t>(copy[i]) != bit_cast<uint32_t>(widen(load<T>(old + i * sizeof(T))));
+    };
     Findings found;
     alignas(64) T results[kTileOf<T>];
     for (int64_t done = 0; done < count; done += kTileOf<T>) {
       const int64_t width = std::min(kTileOf<T>, count - done);
       char* const to = table + done * sizeof(T);
+      int unchanged = 0;
+      for (int64_t i = 0; before && i < width; ++i) unchanged += !has_changed(done + i);
       for (int64_t i = 0; i < width; ++i) results[i] = narrow<T>(copy[done + i]);
-      if (!non_finite.fails(marks_of<T>(non_finite, results, width))) {
-        std::memcpy(to, results, width * sizeof(T));
+      if (!non_finite.fails(marks_of<T>(non_finite, results, width)) && unchanged % width == 0) {
+        if (unchanged == 0) std::memcpy(to, results, width * sizeof(T));
         continue;
       }
       for (int64_t i = 0; i < width; ++i) {
         char* const at = to + i * sizeof(T);
         if (finite.rejects(results[i])) note_result(job, at, results[i], found);
-        // A NaN that no term reached keeps its bits.
-        if (bit_cast<uint32_t>(copy[done + i]) != bit_cast<uint32_t>(widen(load<T>(at)))) store(at, results[i]);
+        // What no term reached keeps its bits, a NaN's too.
+        if (has_changed(done + i)) store(at, results[i]);
       }
     }
     return found;
@@ -60,15 +68,17 @@ Findings reduce_as(const Job& job, const Problem& rows) {
     const int64_t at_once = std::clamp<int64_t>(kSlabElements * sizeof(T) / rows.axes[outer].stride.table, 1, steps);
     const int64_t slab_span = span_of(slice(rows, outer, 0, at_once));
     const auto copies = new_scratch<float>(tasks * slab_span);
+    const auto befores = job.is_in_place ? new_scratch<T>(tasks * slab_span) : nullptr;
     return gather_findings(tasks, [&](int64_t task) {
       float* const copy = copies.get() + task * slab_span;
+      T* const before = befores ? befores.get() + task * slab_span : nullptr;
       const int64_t end = split_point(steps, task + 1, tasks);
       Findings found;
       for (int64_t step = split_point(steps, task, tasks); step < end; step += at_once) {
         const Problem slab = slice(rows, outer, step, std::min(step + at_once, end));
-        copy_in<T>(slab.table, copy, span_of(slab));
+        copy_in<T>(slab.table, copy, before, span_of(slab));
         found.merge(update<T>(job, whole(onto(slab, copy))));
-        found.merge(copy_back<T>(job, slab.table, copy, span_of(slab)));
+        found.merge(copy_back<T>(job, slab.table, copy, before, span_of(slab)));
       }
       return found;
     });
@@ -76,13 +86,15 @@ Findings reduce_as(const Job& job, const Problem& rows) {
 
   const int64_t span = span_of(rows);
   const auto copy = new_scratch<float>(span);
+  const auto before = job.is_in_place ? new_scratch<T>(span) : nullptr;
+  const auto before_at = [&](int64_t begin) { return before ? before.get() + begin : nullptr; };
   on_every_part(span, [&](int64_t begin, int64_t end) {
-    copy_in<T>(rows.table + begin * sizeof(T), copy.get() + begin, end - begin);
+    copy_in<T>(rows.table + begin * sizeof(T), copy.get() + begin, before_at(begin), end - begin);
     return Findings{};
   });
   Findings found = update_all<T>(job, onto(rows, copy.get()), span);
   found.merge(on_every_part(span, [&](int64_t begin, int64_t end) {
-    return copy_back<T>(job, rows.table + begin * sizeof(T), copy.get() + begin, end - begin);
+    return copy_back<T>(job, rows.table + begin * sizeof(T), copy.get() + begin, before_at(begin), end - begin);
   }));
   return found;
 }

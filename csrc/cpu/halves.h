@@ -32,8 +32,10 @@ Findings on_every_part(int64_t count, const Body& body) {
 }
 
 template <class T, Action kAction>
-Findings merge_totals(const Job& job, char* table, const Wide<T>* second, int64_t count) {
+Findings merge_totals(const Job& job, char* table, const Wide<T>* second, Wide<T> identity, int64_t count) {
   using W = Wide<T>;
+  using Word = std::conditional_t<sizeof(W) == 4, uint32_t, uint64_t>;
+  const bool is_shared = job.is_in_place && std::is_same_v<T, W>;
   return on_every_part(count, [&](int64_t begin, int64_t end) {
     constexpr int64_t kRow = 64;
     Findings found;
@@ -45,7 +47,15 @@ Findings merge_totals(const Job& job, char* table, const Wide<T>* second, int64_
     return vectorised([&] {
       for (int64_t at = begin; at < end; at += kRow) {
         updater.unit.elements = std::min(kRow, end - at);
-        updater.visit(table + at * sizeof(W), reinterpret_cast<char*>(const_cast<W*>(second + at)), 0);
+        char *const totals = table + at * sizeof(W), *const terms =
+                                                         reinterpret_cast<char*>(const_cast<W*>(second + at));
+        const auto is_unreached = [&](int64_t i) { return bit_cast<Word>(second[at + i]) == bit_cast<Word>(identity); };
+        int unreached = 0;
+        for (int64_t i = 0; is_shared && i < updater.unit.elements; ++i) unreached += is_unreached(i);
+        if (unreached == 0) updater.visit(totals, terms, 0);
+        for (int64_t i = 0; unreached > 0 && i < updater.unit.elements; ++i) {
+          if (!is_unreached(i)) updater.elements.visit(totals + i * sizeof(W), terms + i * sizeof(W), 0);
+        }
       }
       return updater.findings();
     });
@@ -77,7 +87,7 @@ Findings update_all(const Job& job, const Problem& rows, int64_t count) {
       const auto merge = reduction.action == Action::kSum   ? merge_totals<T, Action::kSum>
                          : reduction.action == Action::kMax ? merge_totals<T, Action::kMax>
                                                             : merge_totals<T, Action::kMin>;
-      found.merge(merge(job, rows.table, second.get(), count));
+      found.merge(merge(job, rows.table, second.get(), identity, count));
       return found;
     }
   }

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import safeops
-from tests.support import INF, NAN, assert_equal, fault_of, fields, padded, whole_numbers
+from tests.support import INF, NAN, assert_equal, fault_of, fields, padded, run_script, whole_numbers
 
 EDGES = 40_000
 ORDERS = {
@@ -108,3 +108,26 @@ def test_the_gradient_of_a_maximum_with_ties(dtype, include_self, device):
         with safeops.options(finite=finite):
             actual = list(gradients(safeops.scatter_reduce, dtype, device))
         torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+def test_processes_that_update_different_rows_lose_nothing():
+    """As in Hogwild training. These sizes go through a second table, a float32 copy, or both."""
+    result = run_script("""
+        import os, torch, safeops
+
+        torch.set_num_threads(1)
+        for dtype in (torch.float32, torch.bfloat16):
+            for terms in (4096, 65536):
+                table = torch.zeros(4096, 16, dtype=dtype).share_memory_()
+                child = os.fork()
+                order = torch.randperm(terms)
+                rows = order % 2048 * 2 + (child > 0)
+                source = (order < 2048).to(dtype)[:, None].repeat(1, 16)  # each call adds 1 to each of its rows
+                for _ in range(200):
+                    safeops.index_add_(table, 0, rows, source)
+                if child == 0:
+                    os._exit(0)
+                os.waitpid(child, 0)
+                print(table.unique().tolist())
+    """)
+    assert result.stdout.split() == ["[200.0]"] * 4, result.stderr
