@@ -7,6 +7,7 @@
 #include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
 
+#include "torch/allocation.h"
 #include "torch/kernels.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/scan.h"
@@ -40,18 +41,34 @@ bool need_no_copy(const Tensor& input, const Tensor& labels, int64_t ignore_inde
          kernels::is_known_to_be_valid(labels, {input.size(class_dim(input)), ignore_index, true});
 }
 
+// Stock's CPU kernel for a matrix throws at a bad label, so there the scan can wait until it has.
+bool does_stock_check(const Tensor& input, const Tensor& labels) {
+  return input.dim() == 2 && is_on_host(input) && is_on_host(labels) && are_untracked(input) && !is_empty(input) &&
+         labels.scalar_type() == at::kLong;
+}
+
+// `is_cheap` says that little is lost if stock has to run twice.
 template <class Stock>
 Tensor checked_loss(const Tensor& input, const Tensor& target, int64_t ignore_index, const CheckConfig& check,
-                    const Stock& stock) {
+                    bool is_cheap, const Stock& stock) {
   require_tensors(check, {{"input", input}, {"target", target}});
-  Tensor labels, loss;
-  if (are_labels(input, target)) {
-    labels = need_no_copy(input, target, ignore_index) ? target : sanitized_labels(input, target, ignore_index, check);
-  }
-  {
+  const auto unguarded = [&](const Tensor& labels) {
     bool& is_intercepted = runtime::interception().is_on;  // or a guard would check it all again
     const auto restore = c10::make_scope_exit([&, was = std::exchange(is_intercepted, true)] { is_intercepted = was; });
-    loss = stock(labels.defined() ? labels : target);
+    return stock(labels);
+  };
+  Tensor labels = are_labels(input, target) ? target : Tensor(), loss;
+  if (is_cheap && labels.defined() && does_stock_check(input, labels)) {
+    try {
+      loss = unguarded(labels);
+    } catch (const c10::IndexError&) {
+    }
+  }
+  if (!loss.defined()) {
+    if (labels.defined() && !need_no_copy(input, target, ignore_index)) {
+      labels = sanitized_labels(input, target, ignore_index, check);
+    }
+    loss = unguarded(labels.defined() ? labels : target);
   }
   if (!check.finite_is(FiniteMode::kOff) && !is_empty(target)) {
     require_finite_loss(loss, labels, ignore_index, check.named({}, "output"));
@@ -61,14 +78,14 @@ Tensor checked_loss(const Tensor& input, const Tensor& target, int64_t ignore_in
 
 Tensor nll_loss(const CheckConfig& check, const Tensor& input, const Tensor& target, std::optional<Tensor> weight,
                 int64_t ignore_index, std::string_view reduction) {
-  return checked_loss(input, target, ignore_index, check, [&](const Tensor& labels) {
+  return checked_loss(input, target, ignore_index, check, /*is_cheap=*/true, [&](const Tensor& labels) {
     return at::nll_loss_nd(input, labels, weight, parse_reduction(reduction), ignore_index);
   });
 }
 
 Tensor cross_entropy(const CheckConfig& check, const Tensor& input, const Tensor& target, std::optional<Tensor> weight,
                      int64_t ignore_index, std::string_view reduction, double label_smoothing) {
-  return checked_loss(input, target, ignore_index, check, [&](const Tensor& labels) {
+  return checked_loss(input, target, ignore_index, check, /*is_cheap=*/false, [&](const Tensor& labels) {
     return at::cross_entropy_loss(input, labels, weight, parse_reduction(reduction), ignore_index, label_smoothing);
   });
 }
