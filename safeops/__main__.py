@@ -23,7 +23,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     )
     run.add_argument("--on-fault", choices=("raise", "defer", "warn"), help="when a fault is raised (default: raise)")
     run.add_argument("--finite", choices=("auto", "all", "nan", "off"), help="which values are checked (default: auto)")
-    run.add_argument("--eager", action="store_true", help="turn torch.compile off, as its kernels escape the guard")
+    run.add_argument("--eager", action="store_true", help="turn torch.compile off, for the few calls that it hides")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     return parser, run

@@ -158,9 +158,9 @@ def functional_form(op: Any) -> Any:
     return next(overload for overload in overloads if parameters_of(overload) == wanted)
 
 
-def intercept_while_tracing(op: Any, handler: Callable[..., Any]) -> None:
+def intercept_while_tracing(op: Any, handler: Callable[..., Any], above_vmap: bool = False) -> None:
     """Under a compiler's tracers, and above autograd, `handler` takes stock's kernel and then the arguments."""
-    key = _KEY.PythonTLSSnapshot
+    key = _KEY.FuncTorchVmapMode if above_vmap else _KEY.PythonTLSSnapshot
     if key not in op.py_kernels:
         op.py_impl(key)(functools.partial(handler, functools.partial(op._op_dk, key)))
 

@@ -35,6 +35,8 @@ class Gpu {
   // Comes before any other use of `device`, which must be current: a build that does not fit the GPU
   // or its driver fails here, with advice. Later calls cost one atomic load.
   virtual void open(int device) const = 0;
+  // The major number of its compute capability.
+  virtual int architecture(int device) const = 0;
   virtual bool is_capturing(const Stream& stream) const = 0;
   virtual size_t workspace_bytes(const Job& job) const = 0;
   // Never waits. `workspace` is device memory of workspace_bytes(job), aligned to 16, and in order on the stream.

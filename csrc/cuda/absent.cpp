@@ -14,6 +14,7 @@ namespace {
 
 class AbsentGpu final : public Gpu {
   void open(int) const override { refuse(); }
+  int architecture(int) const override { refuse(); }
   bool is_capturing(const Stream&) const override { refuse(); }
   size_t workspace_bytes(const Job&) const override { refuse(); }
   void enqueue(const Job&, const Stream&, const Slot&, char*) const override { refuse(); }

@@ -27,6 +27,7 @@ class ErrorBuffer {
   int borrow();
   std::optional<Fault> wait(cudaStream_t stream, int borrowed);
 
+  int architecture() const { return architecture_; }
   bool has_deferred() const { return deferred_in_use_ > 0; }
   bool is_flagged() const { return flags_[kDeferredFlag] != 0; }
   std::vector<Fault> drain(cudaStream_t stream);

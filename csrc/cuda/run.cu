@@ -59,6 +59,8 @@ cudaStream_t handle_of(const Stream& stream) { return static_cast<cudaStream_t>(
 class CudaGpu final : public Gpu {
   void open(int device) const override { ErrorBuffer::of(device); }
 
+  int architecture(int device) const override { return ErrorBuffer::of(device).architecture(); }
+
   bool is_capturing(const Stream& stream) const override {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     check(cudaStreamIsCapturing(handle_of(stream), &status), "asking about the stream");

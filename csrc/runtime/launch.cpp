@@ -115,6 +115,14 @@ bool is_capturing(int device) {
   return answer;
 }
 
+int architecture(int device) {
+  int answer = 0;
+  if (device = device_to_run_on(device); device != kHostMemory) {
+    on_device(device, [&](const Stream&) { answer = accelerator().gpu->architecture(device); });
+  }
+  return answer;
+}
+
 bool threw_after_writing() { return has_written; }
 
 std::optional<Fault> probe_now(const Job& job, int device) {

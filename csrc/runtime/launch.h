@@ -42,6 +42,9 @@ SAFEOPS_API void raise_if_faulted();
 // Whether the current stream of a device is capturing a graph, and so cannot wait.
 SAFEOPS_API bool is_capturing(int device);
 
+// The major number of a device's compute capability, or 0 for the host.
+SAFEOPS_API int architecture(int device);
+
 // After a launch or a wait threw: whether the job had written to its destination by then.
 SAFEOPS_API bool threw_after_writing();
 

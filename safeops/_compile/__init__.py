@@ -39,6 +39,8 @@ def install() -> None:
         if not described.pop("is_for_sparse"):  # Dynamo leaves those to eager code
             op = GuardedOp(_torch_internals.op_named(described["name"]), **described)
             _torch_internals.intercept_while_tracing(op.aten, functools.partial(_trace, op))
+            if op.name in reach.REWRITTEN_BY_VMAP:
+                _torch_internals.intercept_while_tracing(op.aten, functools.partial(_vmap, op), above_vmap=True)
     _torch_internals.forget_compiled_code()
     _is_installed = True
 
@@ -59,6 +61,12 @@ def _trace(op: GuardedOp, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         return checks.insert(op, CallSite(*mark), args, kwargs)
     finally:
         _thread.is_inserting = False
+
+
+def _vmap(op: GuardedOp, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if library.guard_finite and _torch_internals.node_that_dynamo_runs() and not _torch_internals.is_dynamo_exporting():
+        reach.warn_under_vmap(op, args[0])
+    return stock(*args, **kwargs)
 
 
 def _mark(node: Any, op: GuardedOp, tensors: list[Tensor]) -> None:

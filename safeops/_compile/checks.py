@@ -93,7 +93,7 @@ def _check(op: GuardedOp, site: CallSite, args: tuple[Any, ...], kwargs: dict[st
             return value
         if is_move or value.is_floating_point() or value.is_complex():
             is_read = name in ("index", "indices", "random_samples") or op.op in _ON_VALUES
-            is_read |= op.op == "one_hot"
+            is_read |= op.op == "one_hot" or op.op.endswith("grouped_mm")  # whose rule reads the strides
             return value.detach() if is_read else value.new_empty_strided(value.shape, [0] * value.dim())
         return value
 

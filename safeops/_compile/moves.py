@@ -30,7 +30,7 @@ class _Index(NamedTuple):
     def is_bad(self) -> Tensor:
         """Without the dimensions that the index was expanded along."""
         stored = self._stored().long()  # beside int32, a size of 2^31 or more would wrap
-        return (stored < (-self.size if self.wraps else 0)) | (stored >= self.size)
+        return stored.lt(-self.size if self.wraps else 0) | stored.ge(self.size)
 
     def replaced(self, is_bad: Tensor, by: Any) -> Tensor:
         """It stays expanded, which stock's kernels have a fast path for."""

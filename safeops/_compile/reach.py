@@ -12,6 +12,9 @@ from safeops._compile.checks import GuardedOp
 # Inductor makes their bodies part of another kernel, where no op can be called.
 _FUSING_OPERATORS = ("associative_scan", "flex_attention", "flex_attention_backward")
 
+# Its rules leave no index out of range: a bad id, for one, becomes a row of the next table.
+REWRITTEN_BY_VMAP = ("aten::embedding", "aten::one_hot", "aten::take_along_dim")
+
 _warned_of: set[str] = set()
 
 
@@ -22,14 +25,16 @@ def may_mark(op: GuardedOp, tensors: list[Tensor]) -> bool:
         if is_for_inductor:
             _warn_once(op, f"inside torch's {fusing[0]}")
         return False
-    inner = [_torch_internals.without_transforms(tensor) for tensor in tensors]
-    if is_for_inductor and (subclasses := [each for each in inner if not _torch_internals.is_ordinary(each)]):
+    if is_for_inductor and (subclasses := [each for each in tensors if not _torch_internals.is_ordinary(each)]):
         _warn_once(op, f"on a {type(subclasses[0]).__name__}")
-    elif op.op == "embedding" and op.is_lookup and inner[0].dim() > tensors[0].dim():
-        _warn_once(op, "under a vmap over its table")  # stock joins the tables, so a bad id is a row of the next
-    elif op.op in ("one_hot", "take_along_dim") and _torch_internals.in_transform():
-        _warn_once(op, "inside a torch.func transform")  # stock rewrites it so that no index is bad
     return True
+
+
+def warn_under_vmap(op: GuardedOp, first: Tensor) -> None:
+    if op.op != "embedding":
+        _warn_once(op, "under vmap")
+    elif _torch_internals.without_transforms(first).dim() > first.dim():
+        _warn_once(op, "under a vmap over its table")
 
 
 def _warn_once(op: GuardedOp, where: str) -> None:

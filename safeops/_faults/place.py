@@ -196,7 +196,10 @@ def resolve(noted: Place | None) -> Place:
         name = ModuleName(
             None if None in parts else ".".join(filter(None, parts)), noted.module.description, outer.root
         )
-    return _from_origin(Place(noted.line, noted.user_line, name) if noted.line else Place(line, user_line, name))
+    if noted.line:
+        outside = user_line or (line if line and is_users(line) else None)  # a region may be all a library's code
+        line, user_line = noted.line, None if is_users(noted.line) else noted.user_line or outside
+    return _from_origin(Place(line, user_line, name))
 
 
 def _noted_on_running_node() -> Place | None:

@@ -227,6 +227,9 @@ def test_inside_transforms(device):
         batched = torch.compile(torch.func.vmap(lambda x, i: x.gather(0, i)), fullgraph=True)
         gradient = torch.compile(torch.func.grad(lambda x, i: x.gather(1, i).sum()), fullgraph=True)
         assert [fault_of(function, x, i).value for function in (batched, gradient)] == [3, 3]
+        for select in (lambda x, i: x * F.one_hot(i[:, 0], 3), lambda x, i: x.take_along_dim(i, 1)):
+            gradient = torch.func.grad(lambda x, i, select=select: select(x, i).sum())
+            assert fault_of(torch.compile(gradient, backend="aot_eager", fullgraph=True), x, i).value == 3
 
 
 def attend():
@@ -239,7 +242,8 @@ OUT_OF_REACH = {
     "index inside torch's flex_attention": attend,
     "index on a TwoTensor": lambda: (lambda x: x[ZERO][ZERO], TwoTensor(ONE, ONE * 2)),
     "embedding under a vmap over its table": lambda: (torch.func.vmap(F.embedding), ZERO, ONE),
-    "one_hot inside a torch.func transform": lambda: (torch.func.vmap(lambda i: F.one_hot(i, 2)), ZERO),
+    "one_hot under vmap": lambda: (torch.func.vmap(lambda i: F.one_hot(i, 2)), ZERO),
+    "take_along_dim under vmap": lambda: (torch.func.vmap(lambda x, i: x.take_along_dim(i, 0)), ONE[0], ZERO),
 }
 
 

@@ -100,3 +100,52 @@ def test_the_text(name, text):
     case = next(case for case in DATA_CALLS if case.name == name)
     with safeops.guard():
         assert text in str(fault_of(run, case, case.bad, "cpu"))
+
+
+def by_columns(matrix):
+    return matrix.mT.contiguous().mT
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "needs_alignment"),
+    [
+        (torch.ones(16, 16), torch.ones(2, 16, 16), False),  # the forward pass of a mixture of experts
+        (by_columns(torch.ones(16, 16)), torch.ones(16, 16), False),  # and the gradient of its weights
+        (by_columns(torch.ones(16, 16)), torch.ones(2, 16, 16), True),
+        (torch.ones(16, 16), torch.ones(16, 16), True),
+        (by_columns(torch.ones(16, 16)), by_columns(torch.ones(16, 16)), True),
+        (torch.ones(2, 16, 16), by_columns(torch.ones(16, 16)), True),
+    ],
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_groups_that_sm_90_needs_aligned(first, second, needs_alignment, is_compiled, sim):
+    def faults(call, dtype=torch.bfloat16):
+        with safeops.guard(), safeops.collect() as found:
+            call(first.to(dtype), second.to(dtype), torch.tensor([11, 16], dtype=torch.int32))
+        return [fields(fault, "argument", "position", "value") for fault in found]
+
+    torch.compiler.reset()
+    call = (
+        torch.compile(lambda *args: torch._grouped_mm(*args), backend="aot_eager") if is_compiled else torch._grouped_mm
+    )
+    assert faults(call) == [("offs", (0,), 11)] * needs_alignment
+    assert faults(torch._grouped_mm, torch.float32) == []
+    with sim.installed(device=0):  # which is an sm_80
+        assert faults(torch._grouped_mm) == []
+
+
+def test_a_group_that_is_not_aligned_is_rounded_down(sim):
+    x, (bad, like) = torch.randn(16, 16).bfloat16(), torch.tensor([[11, 13], [8, 13]], dtype=torch.int32)
+    with safeops.guard(), safeops.collect():
+        result = torch._grouped_mm(x, x, bad)
+    assert_equal(result, torch._grouped_mm(x, x, like))
+
+
+def test_weights_whose_sum_overflows_on_a_gpu(device, request):
+    weights = torch.tensor([[1, 0, 0], [0, 6e4, 6e4]], dtype=torch.float16, device=device)
+    with safeops.guard(), safeops.collect() as faults:
+        torch.multinomial(weights, 1, replacement=True)
+        draws = torch.multinomial(weights, 200, replacement=True)
+    assert [sorted(set(row)) for row in draws.tolist()] == [[0], [1, 2]]
+    is_on_host = request.node.callspec.params["device"] == "cpu"
+    assert [fields(fault, "argument", "position") for fault in faults] == [("input.sum(-1)", (1,))] * (not is_on_host)

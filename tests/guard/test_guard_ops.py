@@ -1,7 +1,6 @@
 """Each stock op under the guard: healthy, faulting, and going on past a fault."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
@@ -194,18 +193,26 @@ def test_wrong_arguments_get_stocks_own_error(call, on_fault, device):
         assert error() == expected
 
 
-def test_sparse_quantized_and_meta_tensors_go_to_stock():
-    i = torch.tensor([9])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        quantized = torch.quantize_per_tensor(torch.ones(3), 1.0, 0, torch.quint8)
+@pytest.mark.parametrize("on_fault", ["raise", "defer"])
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_sparse_or_quantized_table_always_raises(on_fault, device):
+    dense, good, bad = torch.eye(3, device=device), *torch.tensor([[1], [3]], device=device)
+    sparse, quantized = dense.to_sparse(), torch.quantize_per_tensor(dense, 1.0, 0, torch.quint8)
+    calls = [
+        lambda i: sparse.index_select(0, i).to_dense(),
+        lambda i: sparse.index_select(0, -1 - i).to_dense(),  # it wraps, as no dense one does
+        lambda i: quantized.index_select(0, i).dequantize(),
+        lambda i: quantized.clone().index_put_((i,), torch.tensor(2.0, device=device)).dequantize(),
+    ]
+    expected = [call(good) for call in calls]
+    with safeops.guard(on_fault=on_fault):
+        assert_equal([call(good) for call in calls], expected)
+        assert [fault_of(call, bad).value for call in calls] == [3, -4, 3, 3]
+
+
+def test_meta_tensors_go_to_stock():
     with safeops.guard():
-        for x in (torch.eye(3).to_sparse(), quantized):
-            assert x.index_select(0, i - 9).shape[0] == 1
-            with pytest.raises((IndexError, RuntimeError)) as caught:
-                x.index_select(0, i)
-            assert not isinstance(caught.value, safeops.SafeOpsError)
-        assert torch.ones(3, device="meta")[i.to("meta")].shape == (1,)
+        assert torch.ones(3, device="meta")[torch.tensor([9], device="meta")].shape == (1,)
 
 
 def test_values_are_checked_in_lookups_alone_by_default(device):

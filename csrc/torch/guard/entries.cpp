@@ -63,12 +63,7 @@ class Entry final : public c10::OperatorKernel {
   bool wants(Keys keys) const {
     const uint8_t now = state.load(std::memory_order_relaxed);
     if (C10_LIKELY(!(now & kOn)) && (!(now & kHasGoneOn) || !in_backward())) return false;
-    if (key_ == Key::BackendSelect) {
-      const Key backend = next(keys).highestPriorityTypeId();
-      const bool is_sparse = backend == Key::SparseCPU || backend == Key::SparseCUDA || backend == Key::SparseCsrCPU ||
-                             backend == Key::SparseCsrCUDA;
-      if (!(overload_.rule.is_for_sparse ? is_sparse : backend == Key::CPU || backend == Key::CUDA)) return false;
-    }
+    if (key_ == Key::BackendSelect && !covers(next(keys).highestPriorityTypeId())) return false;
     if (runtime::interception().is_on) return false;
     // Only the boxed call can ask whether its device is capturing a graph.
     if (key_ != Key::AutogradCPU || overload_.is_composite || !has_plain_keys(keys)) return true;
@@ -78,6 +73,21 @@ class Entry final : public c10::OperatorKernel {
   const c10::OperatorHandle& op() const { return overload_.op; }
 
  private:
+  bool covers(Key backend) const {
+    const Rule& rule = overload_.rule;
+    switch (backend) {
+      case Key::CPU:
+      case Key::CUDA: return !rule.is_for_sparse;
+      case Key::SparseCPU:
+      case Key::SparseCUDA: return rule.is_for_sparse || rule.scans_any_table;
+      case Key::SparseCsrCPU:
+      case Key::SparseCsrCUDA: return rule.is_for_sparse;
+      case Key::QuantizedCPU:
+      case Key::QuantizedCUDA: return rule.scans_any_table;
+      default: return false;
+    }
+  }
+
   const Overload& overload_;
   Key key_;
   bool is_autograd_;

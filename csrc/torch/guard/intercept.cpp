@@ -167,7 +167,9 @@ void intercept_beneath_autograd(Call& call) {
   policy.apply_to(call);
   const auto is_special = [](const Tensor& tensor) { return !has_plain_keys(tensor.key_set()); };
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  check_and_run(call, policy.stands_in() || (is_exact(call) && !any_tensor(call, is_special)));
+  const auto is_not_dense = [](const Tensor& tensor) { return tensor.is_sparse() || tensor.is_quantized(); };
+  if (!policy.stands_in()) return check_and_run(call, is_exact(call) && !any_tensor(call, is_special));
+  check_and_run(call, !call.overload.rule.scans_any_table || !any_tensor(call, is_not_dense));
 }
 
 void intercept_above_vmap(Call& call) {

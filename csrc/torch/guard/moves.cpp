@@ -20,7 +20,7 @@ bool is_read_along_dim(Call& call) { return is_read(call.tensor(2), call.tensor(
 
 template <bool kWraps = false>
 void scan_along_dim(Call& call) {
-  scan_along(call, "index", call.tensor(2), call.tensor(0), call[1].toInt(), kWraps);
+  scan_along(call, "index", call.tensor(2), call.tensor(0), call[1].toInt(), kWraps || call.tensor(0).is_sparse());
 }
 
 // For an op of ours that takes stock's arguments as they are.
@@ -162,14 +162,24 @@ const bool kAdded = add_rules({
      .aten_ops = {"_gather_sparse_backward"},
      .scan = scan_along_dim,
      .compute = compute_sparse_gradient},
-    {"index_select", {"index_select"}, scan_along_dim, nullptr, compute_along_dim, always},
+    {.op = "index_select",
+     .aten_ops = {"index_select"},
+     .scan = scan_along_dim,
+     .compute = compute_along_dim,
+     .is_exact = always,
+     .scans_any_table = true},
     {.op = "take_along_dim",
      .aten_ops = {"take_along_dim"},
      .scan = scan_taken_along_dim,
      .compute = compute_as_given,
      .scan_hidden = scan_before_wrapping},
     {"take", {"take"}, scan_flat, nullptr, compute_as_given, always},
-    {"index", {"index"}, scan_subscripts, nullptr, compute_index, is_index_exact},
+    {.op = "index",
+     .aten_ops = {"index"},
+     .scan = scan_subscripts,
+     .compute = compute_index,
+     .is_exact = is_index_exact,
+     .scans_any_table = true},
     {"scatter", {"scatter", "scatter_"}, scan_along_dim, nullptr, compute_with_source},
     {"scatter_add", {"scatter_add", "scatter_add_"}, scan_along_dim, nullptr, compute_along_dim},
     {.op = "scatter_reduce",
@@ -186,7 +196,11 @@ const bool kAdded = add_rules({
      .compute = compute_along_dim,
      .index_of_terms = index_of_slices},
     {"put", {"put", "put_"}, scan_flat, nullptr, compute_as_given},
-    {"index_put", {"index_put", "index_put_", "_index_put_impl_"}, scan_subscripts, nullptr, compute_index_put},
+    {.op = "index_put",
+     .aten_ops = {"index_put", "index_put_", "_index_put_impl_"},
+     .scan = scan_subscripts,
+     .compute = compute_index_put,
+     .scans_any_table = true},
 });
 
 }  // namespace moves

@@ -1,5 +1,6 @@
 // The random ops whose parameters are tensors, and the assertion that programs make for themselves.
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
 
 #include "torch/guard/checks.h"
 
@@ -8,16 +9,32 @@ namespace safeops::guard::samplers {
 // It keeps the strides, since a seed gives its numbers in the order of memory.
 Tensor replaced(const Tensor& values, const Tensor& is_bad, int by) { return values.clone().masked_fill_(is_bad, by); }
 
+Tensor valid_weights(Call& call) {
+  return replaced(call.tensor(0).detach(), is_outside_interval(call.tensor(0), std::nullopt), 0);
+}
+
+// For several draws with replacement, stock's CUDA kernel divides each row by its sum, in the weights' own dtype.
+bool divides_by_sums(Call& call) {
+  const bool is_on_gpu = call.tensor(0).is_cuda() || runtime::is_simulating();
+  return is_on_gpu && call["replacement"].toBool() && call["num_samples"].toSymInt() > 1;
+}
+
 void scan_weights(Call& call) {
   const Tensor& input = call.tensor(0);
   if (input.dim() < 1 || input.dim() > 2 || input.numel() == 0 || !input.is_floating_point()) return;
   check_interval(call, "input", input, std::nullopt, "but a probability must be finite and not negative");
   check_mask(call, "input rows", input.any(-1).logical_not_(), json::array("EmptyRows", input.sizes()));
+  if (!divides_by_sums(call)) return;
+  const Tensor sums = valid_weights(call).sum(-1);
+  check_where(call, "input.sum(-1)", sums.isinf(), sums, "so no weight can be divided by it. Scale them down");
 }
 
-// An invalid entry is never drawn, and a row with nothing left is uniform.
+// An invalid entry is never drawn, a row with nothing left is uniform, and one whose sum overflows is scaled down.
 void drop_bad_weights(Call& call) {
-  const Tensor weights = replaced(call.tensor(0).detach(), is_outside_interval(call.tensor(0), std::nullopt), 0);
+  const Tensor weights = valid_weights(call);
+  if (divides_by_sums(call)) {
+    weights.copy_(at::where(weights.sum(-1, true).isinf(), weights / (2 * weights.sym_size(-1)), weights));
+  }
   call[0] = weights.masked_fill_((weights == 0).all(-1, true), 1);
 }
 

@@ -4,6 +4,7 @@
 
 #include "torch/allocation.h"
 #include "torch/guard/checks.h"
+#include "torch/kernels.h"
 #include "torch/ops/arguments.h"
 
 namespace safeops::guard::segments {
@@ -43,15 +44,51 @@ void fit_segments(Call& call) {
 // The groups divide the one dimension that is not batched.
 SymInt grouped_size(Call& call) {
   const Tensor &first = call.tensor(0), &second = call.tensor(1);
-  return first.dim() == 2 ? first.sym_size(second.dim() == 2 ? 1 : 0) : second.sym_size(-1);
+  if (first.dim() != 2) return second.sym_size(-1);
+  if (second.dim() != 2) return first.sym_size(0);
+  return first.sym_size(1) * (first.scalar_type() == at::ScalarType::Float4_e2m1fn_x2 ? 2 : 1);
+}
+
+// What each offset but the last must be a multiple of. Stock's CUTLASS kernels need every group to start on 16 bytes,
+// which it does by itself unless the offsets divide a contiguous dimension.
+int64_t group_alignment(Call& call) {
+  const Tensor &first = call.tensor(0), &second = call.tensor(1);
+  const int architecture = runtime::architecture(kernels::device_number(first));
+  const bool is_scaled = call["scale_a"].isTensor() || call["scale_a"].isList();
+  const bool is_bfloat16 = first.scalar_type() == at::kBFloat16 && second.scalar_type() == at::kBFloat16 &&
+                           call["out_dtype"].toOptional<at::ScalarType>().value_or(at::kBFloat16) == at::kBFloat16;
+  if (!(is_scaled ? architecture == 9 : is_bfloat16 && (architecture == 9 || architecture == 10))) return 1;
+  const auto is_by_columns = [](const Tensor& matrix) {
+    return matrix.sym_stride(-2) == 1 && matrix.sym_stride(-1) >= matrix.sym_size(-2);
+  };
+  const int64_t of_operands = 16 / first.element_size(), of_result = 8;
+  if (first.dim() != 2) return is_by_columns(second) ? of_result : of_operands;
+  if (second.dim() != 2) return is_by_columns(first) ? of_operands : 1;
+  return !is_by_columns(first) || is_by_columns(second) ? of_operands : 1;
+}
+
+Tensor misalignment(const Tensor& offsets, int64_t alignment) {
+  const Tensor excess = offsets.remainder(alignment);
+  excess.slice(-1, -1).zero_();
+  return excess;
 }
 
 void scan_groups(Call& call) {
-  if (call.tensor("offs").defined()) check_offsets(call, "offs", call.tensor("offs"), grouped_size(call).expect_int());
+  const Tensor& offsets = call.tensor("offs");
+  if (!offsets.defined()) return;
+  const int64_t size = grouped_size(call).expect_int(), alignment = group_alignment(call);
+  check_offsets(call, "offs", offsets, size);
+  if (alignment == 1) return;
+  check_where(call, "offs", (misalignment(offsets, alignment) != 0) & ~is_outside(offsets, size + 1), offsets,
+              c10::str("but with these strides this GPU needs a multiple of ", alignment));
 }
 
+// An offset that is not aligned is rounded down.
 void fit_groups(Call& call) {
-  if (call.tensor("offs").defined()) call["offs"] = sanitized_offsets(call.tensor("offs"), grouped_size(call));
+  if (!call.tensor("offs").defined()) return;
+  const Tensor offsets = sanitized_offsets(call.tensor("offs"), grouped_size(call));
+  const int64_t alignment = group_alignment(call);
+  call["offs"] = alignment == 1 ? offsets : offsets - misalignment(offsets, alignment);
 }
 
 // Both ops take the tensor that the mask broadcasts with, and then the mask.
