@@ -32,6 +32,7 @@ SECTIONS = {
     "tiny": ("tiny", tiny.tiny_calls, "host time of every op on tiny inputs, in each mode and under the guard"),
     "steps": ("steps", steps.small_models, "training steps of a GPT, a GCN and a DLRM, in float32"),
     "distilgpt2": ("distilgpt2", steps.distilgpt2, "a step under guard, watch and detect_anomaly; needs transformers"),
+    "launch-bound": ("launch_bound", steps.launch_bound, "the same for a step of about 5 ms, made of tiny ops"),
     "generation": ("generation", guarded.generation, "a tiny GPT decoding token by token, under the guard"),
     "compiled": (
         "compiled",

@@ -15,9 +15,11 @@ from benchmarks.inputs import edge_targets, ids
 class Gpt(nn.Module):
     """Four layers of width 128, 8,192 words, and 4 sequences of 128 tokens."""
 
+    sizes = (8192, 128, 128)
+
     def __init__(self, ops: Any, shrink: int) -> None:
         super().__init__()
-        words, length, width = 8192 // shrink, 128 // shrink, 128
+        words, length, width = self.sizes[0] // shrink, max(self.sizes[1] // shrink, 1), self.sizes[2]
         self.ops, self.tokens, self.positions = ops, ids("Zipf", words, 4, length + 1), torch.arange(length)
         self.word_table = nn.Parameter(0.02 * torch.randn(words, width))
         self.position_table = nn.Parameter(0.02 * torch.randn(length, width))
@@ -35,6 +37,12 @@ class Gpt(nn.Module):
             x = layer(x, self.mask, is_causal=True)
         logits = F.linear(self.norm(x), self.word_table)
         return self.ops.cross_entropy(logits.flatten(0, 1), self.tokens[:, 1:].flatten())
+
+
+class LaunchBoundGpt(Gpt):
+    """Four layers of width 32, 256 words, and 4 sequences of 8 tokens: an op costs little more than its launch."""
+
+    sizes = (256, 8, 32)
 
 
 class Gcn(nn.Module):
@@ -94,7 +102,13 @@ class DistilGpt2(nn.Module):
         return self.model(self.tokens, labels=self.tokens).loss
 
 
-MODELS: dict[str, Callable[[Any, int], nn.Module]] = {"GPT": Gpt, "GCN": Gcn, "DLRM": Dlrm, "distilgpt2": DistilGpt2}
+MODELS: dict[str, Callable[[Any, int], nn.Module]] = {
+    "GPT": Gpt,
+    "GCN": Gcn,
+    "DLRM": Dlrm,
+    "distilgpt2": DistilGpt2,
+    "launch-bound": LaunchBoundGpt,
+}
 
 
 def small_gpt2() -> tuple[nn.Module, Tensor]:

@@ -24,7 +24,16 @@ from benchmarks.stock import STOCK
 from benchmarks.timing import Rounds, Row, Scope, Timed, summary, take_turns, wall_seconds
 from benchmarks.workers import Workers
 
-_PROCESS_OF = {"stock": "stock", "anomaly": "stock", "raise": "ops", "defer": "ops", "watch": "ops", "guard": "guard"}
+_PROCESS_OF = {
+    "stock": "stock",
+    "anomaly": "stock",
+    "raise": "ops",
+    "defer": "ops",
+    "watch": "ops",
+    "watch(model)": "ops",
+    "guard": "guard",
+}
+_UNEDITED = ["stock", "guard", "watch", "watch(model)", "anomaly"]
 _SPIN_SECONDS = 0.02  # the last worker's idle threads spin for a moment
 
 _steps: dict[str, Timed] = {}  # in a worker
@@ -41,11 +50,15 @@ def distilgpt2(plan: Plan, workers: Workers) -> Iterator[Task]:
     def run() -> list[Row]:
         if importlib.util.find_spec("transformers") is None:
             raise UnavailableError("transformers is not installed")
-        variants = ["stock", "guard", "watch", "anomaly"]
-        return _time_steps("distilgpt2", variants, plan.rounds(Rounds(11, 11)), plan, workers)
+        return _time_steps("distilgpt2", _UNEDITED, plan.rounds(Rounds(11, 11)), plan, workers)
 
     if plan.wants("step", "distilgpt2"):
         yield Task("distilgpt2", run)
+
+
+def launch_bound(plan: Plan, workers: Workers) -> Iterator[Task]:
+    if plan.wants("step", name := "launch-bound"):
+        yield Task(name, partial(_time_steps, name, _UNEDITED, plan.rounds(Rounds(101, 101)), plan, workers))
 
 
 def _time_steps(model: str, variants: list[str], rounds: Rounds, plan: Plan, workers: Workers) -> list[Row]:
@@ -98,6 +111,8 @@ def _scope(variant: str, model: torch.nn.Module) -> Scope:
     if variant == "guard":
         return safeops.guard
     if variant == "watch":
+        return safeops.watch
+    if variant == "watch(model)":
         return partial(safeops.watch, model)
     return partial(safeops.options, on_fault=variant, finite="all")
 

@@ -43,6 +43,7 @@ def _blocks(report: Row) -> Iterator[str]:
         ("tiny", "Tiny calls: 64 ids x 16", _tiny),
         ("steps", "Whole training steps", _steps),
         ("distilgpt2", "A distilgpt2 training step", _steps),
+        ("launch_bound", "A training step that is bound by launches", _steps),
         ("generation", "Token-by-token generation under the guard", _guarded),
         ("compiled", "A compiled GPT-2 training step under the guard", _guarded),
         ("targets", "Targets", _targets),

@@ -71,9 +71,15 @@ def _verdicts(report: Row) -> Iterator[Row | None]:
     yield from _tiny_verdicts(report["tiny"])
 
     yield _verdict('Whole step in "defer", worst', [row["speedups"]["defer"] for row in report["steps"]], 1, min)
-    for variant, most in [("guard", 1.02), ("watch", 1.1)]:
-        costs = [1 / row["speedups"][variant] for row in report["distilgpt2"]]
-        yield _verdict(f"Time of a distilgpt2 step under {variant}", costs, most, max, at_most=True)
+    for step, variant, most in [
+        ("distilgpt2", "guard", 1.02),
+        ("distilgpt2", "watch", 1.1),
+        ("distilgpt2", "watch(model)", 1.1),
+        ("launch-bound", "watch", 1.3),
+        ("launch-bound", "watch(model)", 1.3),
+    ]:
+        costs = [1 / row["speedups"][variant] for row in report[step.replace("-", "_")]]
+        yield _verdict(f"Time of a {step} step under {variant}", costs, most, max, at_most=True)
     for row in (*report["generation"], *report["compiled"]):
         name = f'Time of {row["workload"]} under the guard in "{row["mode"]}"'
         yield _verdict(name, row["cost_of_each_start"], 1.02, statistics.median, at_most=True)

@@ -42,7 +42,7 @@ def train(sentences: list[list[int]]) -> SkippingTrainer:
             folder, per_device_train_batch_size=1, num_train_epochs=1, save_strategy="no", disable_tqdm=True
         )
         trainer = SkippingTrainer(model, arguments, train_dataset=dataset)
-        with safeops.watch(model, scaler=trainer.accelerator.scaler):
+        with safeops.watch(model):
             trainer.train()
     return trainer
 

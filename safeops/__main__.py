@@ -23,6 +23,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     )
     run.add_argument("--on-fault", choices=("raise", "defer", "warn"), help="when a fault is raised (default: raise)")
     run.add_argument("--finite", choices=("auto", "all", "nan", "off"), help="which values are checked (default: auto)")
+    run.add_argument(
+        "--watch", action="store_true", help="also name the op where a NaN was born, as safeops.watch() does"
+    )
     run.add_argument("--eager", action="store_true", help="turn torch.compile off, for the few calls that it hides")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
@@ -44,7 +47,7 @@ def main() -> None:
         # From argv itself, because argparse drops a "--" that is the program's own.
         program = _from_dash_m() if arguments.module else _script_and_arguments(arguments.script)
         options = {name: value for name in ("on_fault", "finite") if (value := getattr(arguments, name))}
-        importlib.import_module("safeops._run").run(program, options, arguments.eager)
+        importlib.import_module("safeops._run").run(program, options, arguments.eager, arguments.watch)
 
 
 def _from_dash_m() -> list[str]:

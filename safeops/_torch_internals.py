@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -21,15 +22,9 @@ _KEY = torch._C.DispatchKey
 # Modes, tracers and transforms
 
 no_torch_function = torch._C.DisableTorchFunction
-dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 in_transform = torch._C._are_functorch_transforms_active
 _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-
-
-def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """Selective checkpointing, for one, needs both of its runs to make the same calls."""
-    return torch._C._DisableTorchDispatch() if dispatch_modes() else contextlib.nullcontext()
 
 
 def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
@@ -77,13 +72,16 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
     return tensor, suffix
 
 
+def bytes_of(tensor: torch.Tensor) -> tuple[int, int, int] | None:
+    """The address of its storage's C++ object, and where there its elements begin and, if they are dense, end."""
+    if not is_ordinary(tensor):
+        return None
+    begin = int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.untyped_storage()._cdata, begin, begin + tensor.nbytes
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
-
-
-def version(tensor: torch.Tensor) -> int | None:
-    """Grows with each in-place change. None for an inference tensor, which keeps no count."""
-    return None if tensor.is_inference() else tensor._version
 
 
 # DTensor
@@ -110,6 +108,26 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+ENGINE_CALL: CodeType = torch.autograd.graph._engine_run_backward.__code__
+
+
+@contextlib.contextmanager
+def around_backward(wrapper: Callable[[Callable[[], Any], Any], Any]) -> Iterator[None]:
+    """`backward` and `grad` then call `wrapper` with what runs the engine, and with the tensors that it starts from."""
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def wrapped(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(functools.partial(run, roots, *args, **kwargs), roots)
+
+    autograd._engine_run_backward = wrapped
+    try:
+        yield
+    finally:
+        if autograd._engine_run_backward is wrapped:
+            autograd._engine_run_backward = run
 
 
 def running_node() -> Any:
@@ -234,6 +252,20 @@ def node_that_dynamo_runs() -> Any:
     return utilities.get_current_node() if utilities and _dynamo_translator() else None
 
 
+def on_traced_assert(notice: Callable[[Any], None]) -> None:
+    """`notice` gets each node that Dynamo makes of an `assert` on a tensor, which it never runs on fake tensors."""
+    create = torch.fx.proxy.TracerBase.create_node
+
+    @functools.wraps(create)
+    def create_and_notice(*args: Any, **kwargs: Any) -> Any:
+        node = create(*args, **kwargs)
+        if node.target is torch._assert_async and torch._guards.CompileContext.try_get() and _dynamo_translator():
+            notice(node)
+        return node
+
+    torch.fx.proxy.TracerBase.create_node = create_and_notice  # type: ignore[method-assign]
+
+
 def enclosing_operators() -> list[str]:
     """The higher-order ops whose bodies Dynamo is tracing, innermost first."""
     names, tracer = [], _dynamo_translator().output.current_tracer
@@ -246,7 +278,7 @@ def enclosing_operators() -> list[str]:
 def in_traced_backward() -> bool:
     """Whether Dynamo is tracing the backward of an autograd.Function, which it gives the forward's tracer as parent."""
     names = enclosing_operators()
-    return ("autograd.Function", "autograd.Function") in zip(names, names[1:], strict=False)
+    return ("autograd.Function", "autograd.Function") in itertools.pairwise(names)
 
 
 def recompile_on_change(module: Any, attribute: str) -> None:

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/census.h"
 #include "core/job.h"
 #include "core/tally.h"
 
@@ -11,6 +12,9 @@ namespace safeops {
 
 // Error slots for launches that do not wait. The runtime shares them out, one to a call site.
 inline constexpr int kDeferredSlots = 4096;
+
+// Censuses that a device can hold until they are read.
+inline constexpr int kCensusSlots = 16384;
 
 // Whoever passes one has made `device` current.
 struct Stream {
@@ -52,6 +56,11 @@ class Gpu {
   virtual std::vector<int> deferring_devices(bool only_flagged) const = 0;
   // Waits for the device, then takes its deferred faults.
   virtual std::vector<Fault> drain(const Stream& stream) const = 0;
+
+  // Never waits. A slot takes one census, and is free again once it has been read.
+  virtual void queue_census(const CensusJob& job, const Stream& stream, int slot) const = 0;
+  // Waits for the device, and reads the first `count` slots.
+  virtual std::vector<Census> read_censuses(const Stream& stream, int count) const = 0;
 };
 
 namespace cuda {

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/census.h"
 #include "core/job.h"
 #include "core/tally.h"
 #include "core/thread_pool.h"
@@ -11,6 +12,7 @@ namespace safeops::cpu {
 
 // Results never depend on the number of threads.
 std::optional<Fault> run(const Job& job);
+Census take_census(const CensusJob& job);
 
 // Until this is called, every job runs on its caller's thread.
 void use_thread_pool(const ThreadPool& pool);

@@ -22,6 +22,8 @@ class AbsentGpu final : public Gpu {
   std::optional<Fault> wait(const Stream&, int) const override { refuse(); }
   std::vector<int> deferring_devices(bool) const override { return {}; }
   std::vector<Fault> drain(const Stream&) const override { refuse(); }
+  void queue_census(const CensusJob&, const Stream&, int) const override { refuse(); }
+  std::vector<Census> read_censuses(const Stream&, int) const override { refuse(); }
 };
 
 }  // namespace

@@ -16,7 +16,6 @@ __global__ void count_replay_kernel(Record* record) {
   if (threadIdx.x == 0) atomicAdd(&record->replays, Word{1});
 }
 
-constexpr int kMaxDevices = 128;
 // Never freed: at exit the CUDA runtime may be gone before a destructor runs.
 std::array<std::atomic<ErrorBuffer*>, kMaxDevices> buffers{};
 std::atomic<int> device_limit{0};

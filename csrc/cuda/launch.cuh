@@ -12,6 +12,7 @@
 
 namespace safeops::cuda {
 
+inline constexpr int kMaxDevices = 128;
 inline constexpr int kLanes = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffffu;
 

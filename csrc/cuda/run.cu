@@ -1,4 +1,5 @@
 // Picks the kernels for a job, and the way that its faults come back.
+#include "cuda/census.cuh"
 #include "cuda/error_buffer.cuh"
 #include "cuda/kernels.cuh"
 
@@ -90,6 +91,17 @@ class CudaGpu final : public Gpu {
 
   std::vector<Fault> drain(const Stream& stream) const override {
     return ErrorBuffer::of(stream.device).drain(handle_of(stream));
+  }
+
+  void queue_census(const CensusJob& job, const Stream& stream, int slot) const override {
+    require(reinterpret_cast<uintptr_t>(job.data) % job.element_size == 0,
+            "a CUDA tensor is not aligned to the size of its elements");
+    const auto kernel = [&](Launch launch) { cuda::queue_census(job, launch, stream.device, slot); };
+    ErrorBuffer::of(stream.device).run(handle_of(stream), {}, std::cref(kernel));
+  }
+
+  std::vector<Census> read_censuses(const Stream& stream, int count) const override {
+    return cuda::read_censuses(handle_of(stream), stream.device, count);
   }
 };
 

@@ -23,11 +23,6 @@ void on_device(int device, const Body& body) {
   accelerator().on_device(device, std::cref(body));
 }
 
-int device_to_run_on(int device) {
-  const auto simulated = accelerator().device_of_host_memory;
-  return simulated ? simulated() : device;
-}
-
 std::string describe(const Site& site, std::optional<int64_t> table_size) {
   const Place& noted = site.place;
   const Text place = noted.json && !noted.is_traced ? noted.json : host().locate(noted.json, table_size);
@@ -125,37 +120,31 @@ int architecture(int device) {
 
 bool threw_after_writing() { return has_written; }
 
-std::optional<Fault> probe_now(const Job& job, int device) {
-  device = device_to_run_on(device);
-  if (device == kHostMemory) return cpu::run(job);
-  const Gpu& gpu = *accelerator().gpu;
-  std::optional<Fault> fault;
-  on_device(device, [&](const Stream& stream) {
-    if (gpu.is_capturing(stream)) return;
-    const int slot = gpu.borrow_slot(device);
-    try {
-      gpu.enqueue(job, stream, {Slot::kBorrowed, slot}, nullptr);
-    } catch (...) {
-      gpu.wait(stream, slot);
-      throw;
-    }
-    fault = gpu.wait(stream, slot);
-  });
-  return fault;
+bool offends(const Job& job) { return cpu::run(job).has_value(); }
+
+int device_to_run_on(int device) {
+  const auto simulated = accelerator().device_of_host_memory;
+  return simulated ? simulated() : device;
 }
 
-Queued queue_probe(const Job& job, int device, const std::string& operands) {
+uint64_t sequence_number() { return next_sequence_number(); }
+
+Census take_census(const CensusJob& job) { return cpu::take_census(job); }
+
+bool queue_census(const CensusJob& job, int device, int slot) {
   const Gpu& gpu = *accelerator().gpu;
-  Queued result = Queued::kCapturing;
-  on_device(device_to_run_on(device), [&](const Stream& stream) {
-    if (gpu.is_capturing(stream)) return;
-    // Each probe is a site of its own, so that a mask's fault never hides a NaN's.
-    const Slot slot = assign_slot({Destination::kProbe}, operands, operands, false);
-    // A shared slot would be taken from a real fault.
-    result = slot.number < kSharedSlots ? Queued::kOutOfSlots : Queued::kYes;
-    if (result == Queued::kYes) gpu.enqueue(job, stream, slot, nullptr);
+  bool is_queued = false;
+  on_device(device, [&](const Stream& stream) {
+    is_queued = !gpu.is_capturing(stream);
+    if (is_queued) gpu.queue_census(job, stream, slot);
   });
-  return result;
+  return is_queued;
+}
+
+std::vector<Census> read_censuses(int device, int count) {
+  std::vector<Census> censuses;
+  on_device(device, [&](const Stream& stream) { censuses = accelerator().gpu->read_censuses(stream, count); });
+  return censuses;
 }
 
 bool is_any_device_flagged() { return !accelerator().gpu->deferring_devices(true).empty(); }

@@ -61,10 +61,18 @@ void with_one_wait(const Body& body) {
   raise_if_faulted();
 }
 
-// For watch(). Both do nothing during the capture of a graph, whose replays run no hooks.
-SAFEOPS_API std::optional<Fault> probe_now(const Job& job, int device);
-enum class Queued { kYes, kCapturing, kOutOfSlots };
-SAFEOPS_API Queued queue_probe(const Job& job, int device, const std::string& operands);
+// Whether a scan of host memory finds anything. It reports nothing.
+SAFEOPS_API bool offends(const Job& job);
+
+// In the simulator, host memory is on a device too.
+SAFEOPS_API int device_to_run_on(int device);
+// The next in the order of all faults.
+SAFEOPS_API uint64_t sequence_number();
+
+// For watch(). The first is for host memory. The second does nothing, and returns false, during the capture of a graph.
+SAFEOPS_API Census take_census(const CensusJob& job);
+SAFEOPS_API bool queue_census(const CensusJob& job, int device, int slot);
+SAFEOPS_API std::vector<Census> read_censuses(int device, int count);
 
 SAFEOPS_API bool is_any_device_flagged();
 // Waits for deferred launches, and appends their faults even if a later device fails. False during a capture,

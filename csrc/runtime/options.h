@@ -41,8 +41,7 @@ struct Interception {
 SAFEOPS_API Interception& interception();
 
 struct Destination {
-  // A probe's finding is evidence for watch(), and no fault.
-  enum Kind { kDefer, kWarn, kCollect, kRaise, kProbe };
+  enum Kind { kDefer, kWarn, kCollect, kRaise };
 
   Kind kind;
   int collect_depth = 0;  // of the block that takes it

@@ -9,31 +9,6 @@ namespace safeops::ops {
 namespace kernels {
 namespace {
 
-Dtype dtype_of(const Tensor& tensor) {
-  using at::ScalarType;
-  switch (tensor.scalar_type()) {
-    case ScalarType::Bool: return Dtype::kBool;
-    case ScalarType::Byte:
-    case ScalarType::Char: return Dtype::kInt8;
-    case ScalarType::UInt16:
-    case ScalarType::Short: return Dtype::kInt16;
-    case ScalarType::UInt32:
-    case ScalarType::Int: return Dtype::kInt32;
-    case ScalarType::UInt64:
-    case ScalarType::Long: return Dtype::kInt64;
-    case ScalarType::Half: return Dtype::kHalf;
-    case ScalarType::BFloat16: return Dtype::kBFloat16;
-    case ScalarType::Float: return Dtype::kFloat;
-    case ScalarType::Double: return Dtype::kDouble;
-    case ScalarType::ComplexHalf: return Dtype::kComplexHalf;
-    case ScalarType::ComplexFloat: return Dtype::kComplexFloat;
-    case ScalarType::ComplexDouble: return Dtype::kComplexDouble;
-    case ScalarType::Float8_e5m2: return Dtype::kFloat8E5M2;
-    case ScalarType::Float8_e4m3fn: return Dtype::kFloat8E4M3;
-    default: return Dtype::kOpaque;
-  }
-}
-
 View index_view_of(const Tensor& index) {
   require(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt, "an index must be int32 or int64");
   return view_of(index);
@@ -118,9 +93,32 @@ std::string move_operands(const Tensor& table, const Tensor& index, const Indexi
                      check.value_name, name_of(table.scalar_type()), table.sizes());
 }
 
-Job plan_probe(const Tensor& values) { return plan_value_scan(view_of(values), dtype_of(values), Finite::kAll); }
-
 }  // namespace
+
+Dtype dtype_of(const Tensor& tensor) {
+  using at::ScalarType;
+  switch (tensor.scalar_type()) {
+    case ScalarType::Bool: return Dtype::kBool;
+    case ScalarType::Byte:
+    case ScalarType::Char: return Dtype::kInt8;
+    case ScalarType::UInt16:
+    case ScalarType::Short: return Dtype::kInt16;
+    case ScalarType::UInt32:
+    case ScalarType::Int: return Dtype::kInt32;
+    case ScalarType::UInt64:
+    case ScalarType::Long: return Dtype::kInt64;
+    case ScalarType::Half: return Dtype::kHalf;
+    case ScalarType::BFloat16: return Dtype::kBFloat16;
+    case ScalarType::Float: return Dtype::kFloat;
+    case ScalarType::Double: return Dtype::kDouble;
+    case ScalarType::ComplexHalf: return Dtype::kComplexHalf;
+    case ScalarType::ComplexFloat: return Dtype::kComplexFloat;
+    case ScalarType::ComplexDouble: return Dtype::kComplexDouble;
+    case ScalarType::Float8_e5m2: return Dtype::kFloat8E5M2;
+    case ScalarType::Float8_e4m3fn: return Dtype::kFloat8E4M3;
+    default: return Dtype::kOpaque;
+  }
+}
 
 void require_dense(const Tensor& tensor) {
   TORCH_CHECK_NOT_IMPLEMENTED(
@@ -201,19 +199,12 @@ void scan_indices(const Tensor& index, const Tensor& copy, const IndexRule& rule
          });
 }
 
-bool is_known_to_be_finite(const Tensor& values) { return is_on_host(values) && !probe_now(values); }
+bool is_known_to_be_finite(const Tensor& values) {
+  return is_on_host(values) && !runtime::offends(plan_value_scan(view_of(values), dtype_of(values), Finite::kAll));
+}
 
 bool is_known_to_be_valid(const Tensor& index, const IndexRule& rule) {
-  return is_on_host(index) &&
-         !runtime::probe_now(plan_index_scan(index_view_of(index), rule, true, nullptr), runtime::kHostMemory);
-}
-
-std::optional<Fault> probe_now(const Tensor& values) {
-  return runtime::probe_now(plan_probe(values), device_number(values));
-}
-
-runtime::Queued queue_probe(const Tensor& values, const std::string& operands) {
-  return runtime::queue_probe(plan_probe(values), device_number(values), operands);
+  return is_on_host(index) && !runtime::offends(plan_index_scan(index_view_of(index), rule, true, nullptr));
 }
 
 }  // namespace kernels

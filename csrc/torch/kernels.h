@@ -24,6 +24,7 @@ std::string name_of(at::ScalarType dtype);
 namespace kernels {
 
 inline int device_number(const Tensor& tensor) { return tensor.is_cuda() ? tensor.get_device() : runtime::kHostMemory; }
+Dtype dtype_of(const Tensor& tensor);
 void require_dense(const Tensor& tensor);
 // Refuses a tensor that is larger than its storage.
 View view_of(const Tensor& tensor, bool is_written = false);
@@ -50,10 +51,6 @@ void scan_indices(const Tensor& index, const Tensor& copy, const IndexRule& rule
 // Looks that need no wait and report nothing, which can save a clean call some work. On a GPU they are always false.
 bool is_known_to_be_finite(const Tensor& values);
 bool is_known_to_be_valid(const Tensor& index, const IndexRule& rule);
-
-// For watch(), whose findings are no faults.
-std::optional<Fault> probe_now(const Tensor& values);
-runtime::Queued queue_probe(const Tensor& values, const std::string& operands);
 
 }  // namespace kernels
 

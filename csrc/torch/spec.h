@@ -29,6 +29,9 @@ Tensor without_transforms(const Tensor& tensor);
 Tensor index_into_shards(const Tensor& index, const Tensor& table, int64_t dim);
 // "embedding" or "embedding_bag" if that function of torch.nn.functional is running, and its ids as they were passed.
 std::pair<Text, Tensor> running_lookup(const Tensor& ids);
+// For watch(): whether this thread has ever run Python, and where it is now, as JSON.
+bool knows_this_thread();
+Text place_of_watched_call();
 }  // namespace interpreter
 
 }  // namespace safeops::ops

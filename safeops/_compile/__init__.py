@@ -41,6 +41,8 @@ def install() -> None:
             _torch_internals.intercept_while_tracing(op.aten, functools.partial(_trace, op))
             if op.name in reach.REWRITTEN_BY_VMAP:
                 _torch_internals.intercept_while_tracing(op.aten, functools.partial(_vmap, op), above_vmap=True)
+            if op.name == "aten::_assert_async.msg":
+                _torch_internals.on_traced_assert(functools.partial(_mark, op=op, tensors=[]))
     _torch_internals.forget_compiled_code()
     _is_installed = True
 

@@ -18,6 +18,11 @@ _READS = ("embedding", "gather", "index_select", "take_along_dim", "take", "inde
 _BY_SLICE = ("embedding", "index_select", "index_add", "index_copy", "index_fill", "index_reduce")
 _WRITES = ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill", "index_reduce")
 _PUTS = ("put", "index_put")
+# masked_fill has no kernel for the narrow floats or the wide unsigned integers.
+_CAN_BE_FILLED = (
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+    torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128,
+)  # fmt: skip
 PACKETS = (*_READS, *(name + suffix for name in (*_WRITES, *_PUTS) for suffix in ("", "_")))
 
 
@@ -54,7 +59,11 @@ class Move(NamedTuple):
     kwargs: dict[str, Any]
     at: int  # where among the arguments the index is
     indices: list[_Index]
-    has_masks: bool = False
+    masked_dims: tuple[int, ...] = ()
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.masked_dims)
 
     @property
     def is_sum(self) -> bool:
@@ -70,7 +79,9 @@ class Move(NamedTuple):
         )
 
     def can_be_masked(self) -> bool:
-        return self.op == "one_hot" or (self.args[0].dim() > 0 and not is_known_to_be_zero(self.args[0].numel()))
+        table = self.args[0]
+        has_elements = table.dim() > 0 and not is_known_to_be_zero(table.numel())
+        return self.op == "one_hot" or (has_elements and table.dtype in _CAN_BE_FILLED)
 
     def run_masked(self, aten: Any) -> Tensor:
         if self.op == "one_hot":
@@ -81,7 +92,7 @@ class Move(NamedTuple):
         safe = [index.replaced(its_own, 0) for index, its_own in zip(self.indices, is_bad, strict=True)]
         if self.op in _READS:
             result: Tensor = aten(*self._with(safe), **self.kwargs)
-            return result if self.has_masks else result.masked_fill_(self._along_dense(any_bad), 0)
+            return result.masked_fill_(self._along_dense(any_bad), 0)
         if not self.is_sum:
             return self._write_with_a_spare_slice(aten, safe, any_bad)
         args, source_at = self._with(safe), self.at + 1
@@ -112,7 +123,7 @@ class Move(NamedTuple):
 
     def _along_dense(self, is_bad: Tensor) -> Tensor:
         """Shaped to broadcast with what is read, or with the source."""
-        rank, dims = self.args[0].dim(), [index.dim or 0 for index in self.indices]
+        rank, dims = self.args[0].dim(), sorted([*(index.dim or 0 for index in self.indices), *self.masked_dims])
         if self.op in ("index", "index_put"):
             are_adjacent = dims[-1] - dims[0] == len(dims) - 1
             return is_bad[(..., *[None] * (rank - (dims[-1] + 1 if are_adjacent else len(dims))))]
@@ -131,12 +142,16 @@ def describe(packet: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Move
     if op == "one_hot":  # stock finds the number of classes from the data, which breaks the graph
         return move(0, [_Index(table, None, args[1])] if len(args) > 1 and args[1] != -1 else [])
     if op in ("index", "index_put"):
+        masked_dims: list[int] = []
         indices, dim = [], 0
         for index in args[1]:
-            if index is not None and not _is_mask(index):
+            spanned = index.dim() if index is not None and _is_mask(index) else 1
+            if index is not None and _is_mask(index):
+                masked_dims += range(dim, dim + spanned)
+            elif index is not None:
                 indices.append(_Index(index, dim, table.shape[dim], wraps=True))
-            dim += index.dim() if index is not None and _is_mask(index) else 1
-        return move(1, indices, any(index is not None and _is_mask(index) for index in args[1]))
+            dim += spanned
+        return move(1, indices, tuple(masked_dims))
     if op in ("take", "put") or (op == "take_along_dim" and (len(args) < 3 or args[2] is None)):
         return move(1, [_Index(args[1], None, table.numel(), wraps=op != "take_along_dim")])
     at, dim = (1, 0) if op == "embedding" else (1, args[2]) if op == "take_along_dim" else (2, args[1])

@@ -20,6 +20,16 @@ class CallSite(NamedTuple):
     lineno: int
 
 
+class Origin(NamedTuple):
+    """Where a watched NaN or infinity was born. docs/watch.md describes each field."""
+
+    op: str | None
+    phase: str
+    call_site: CallSite | None
+    module: str | None
+    operands: tuple[float, ...] | None
+
+
 class SafeOpsError(RuntimeError):
     """A fault in the data that an op was given. docs/faults.md describes each field.
 
@@ -44,6 +54,7 @@ class SafeOpsError(RuntimeError):
     phase: str | None = None
     module: str | None = None
     call_site: CallSite | None = None
+    origin: Origin | None = None
     hints: tuple[str, ...] = ()
     others: tuple[SafeOpsError, ...] = ()
 
@@ -86,7 +97,7 @@ class SafeOpsWarning(RuntimeWarning):
 
 
 # Pickles and tracebacks then use the public names, which never move.
-for _class in (CallSite, SafeOpsWarning, SafeOpsError, *SafeOpsError.__subclasses__()):
+for _class in (CallSite, Origin, SafeOpsWarning, SafeOpsError, *SafeOpsError.__subclasses__()):
     _class.__module__ = "safeops"
 
 
@@ -109,8 +120,8 @@ def _to_json(value: Any) -> Any:
             return {"real": _to_json(value.real), "imag": _to_json(value.imag)}
         case range():
             return {"start": value.start, "stop": value.stop}
-        case CallSite():
-            return value._asdict()
+        case CallSite() | Origin():
+            return {name: _to_json(field) for name, field in value._asdict().items()}
         case tuple() | list():
             return [_to_json(item) for item in value]
         case torch.device():

@@ -26,7 +26,7 @@ class Fault:
     def to_error(self, others: Sequence[Fault] = ()) -> SafeOpsError:
         site, finding = self.site, self.finding
         fields: dict[str, Any] = finding._asdict() if finding else {}
-        for name in ("kind", "verb", "complaint", "notes", "shape", "dtype", "ignore_index"):
+        for name in ("kind", "verb", "complaint", "notes", "headline", "hints", "shape", "dtype", "ignore_index"):
             fields.pop(name, None)
         return (finding.kind if finding else SafeOpsError)(
             "\n".join([self._headline(), *self._details(), *(f"  also: {other._summary()}" for other in others)]),
@@ -44,10 +44,12 @@ class Fault:
 
     def _headline(self) -> str:
         site, finding, rank = self.site, self.finding, self.rank
-        op = site.op if site.phase == "forward" else f"{site.op} (backward)"
+        op = site.op if site.phase == "forward" else f"{site.op} ({site.phase})"
         where = f"on {site.device}" if rank is None else f"on {site.device} of rank {rank}"
         if finding is None:
             return f"{op}: a fault {where}; too many other calls came before it ran to say where in its arguments"
+        if finding.headline:
+            return ", ".join(filter(None, [finding.headline, finding.complaint, where]))
         offender = f"{subscript(finding.argument, finding.position)} {finding.verb} {finding.value}"
         return f"{op}: {', '.join(filter(None, [offender, finding.complaint, where]))}"
 
@@ -72,7 +74,9 @@ class Fault:
         return details + [f"  note: {note}" for note in notes] + [f"  help: {hint}" for hint in self._hints()]
 
     def _hints(self) -> tuple[str, ...]:
-        return hints_for(self.site, self.finding) if self.finding else ()
+        if self.finding is None:
+            return ()
+        return hints_for(self.site, self.finding) if self.finding.hints is None else self.finding.hints
 
 
 def subscript(name: str, position: tuple[int, ...]) -> str:

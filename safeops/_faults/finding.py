@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from safeops._faults.errors import CallSite, SafeOpsError
+from safeops._faults.errors import CallSite, Origin, SafeOpsError
 from safeops._faults.place import Place
 
 
@@ -27,6 +27,10 @@ class Finding(NamedTuple):
     highest: int | None = None
     replica: int | None = None
     verb: str = "is"  # comes before the value in the headline
+    # A watch knows more than an argument and a position.
+    origin: Origin | None = None
+    headline: str | None = None
+    hints: tuple[str, ...] | None = None
     # Evidence for hints alone.
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None

@@ -152,7 +152,7 @@ def _raw_node_ids(bad: _BadIndices) -> str | None:
 
 
 def _mask(site: Site, finding: Finding) -> str | None:
-    is_activation = site.phase == "forward" and site.op != "watch" and finding.argument not in ("output", "weight")
+    is_activation = site.phase == "forward" and finding.argument not in ("output", "weight")
     if finding.kind is NonFiniteError and finding.value == -math.inf and is_activation:
         return '-inf is likely a mask; if so, finite="nan" lets it pass and still stops a NaN'
     return None

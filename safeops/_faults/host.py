@@ -18,7 +18,7 @@ from safeops._faults import (  # noqa: F401  (explain and violations register)
     reports,
     violations,
 )
-from safeops._faults.errors import SafeOpsError
+from safeops._faults.errors import NonFiniteError, SafeOpsError
 from safeops._faults.forks import in_forked_child
 from safeops._native import library
 from safeops._torch_internals import hidden_from_dynamo
@@ -62,4 +62,9 @@ def deliver(report: reports.Report) -> SafeOpsError | None:
         pending_faults.file([(fault, destination)])
         return None
     optimizers.clear_unguarded_steps()
+    if pending_faults.watches and fault.finding and fault.finding.kind is NonFiniteError:
+        deferred.settle()
+        if pending_faults.has_pending():  # then this op is a victim, and a watch knows the cause
+            pending_faults.file([(fault, "defer")])
+            return pending_faults.take_pending()
     return pending_faults.about_to_raise(fault.to_error())

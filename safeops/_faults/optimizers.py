@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import gc
@@ -9,9 +10,9 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -25,6 +26,16 @@ from safeops._native import library
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _Gradients = weakref.WeakValueDictionary[int, torch.Tensor]
 
+
+class Observer(Protocol):
+    """A watch's part in a step."""
+
+    def before_check(self, optimizer: Optimizer, scaler: torch.amp.GradScaler | None) -> None: ...
+
+    def around_closure(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]: ...
+
+
+_observer: Observer | None = None
 _suspects: weakref.WeakKeyDictionary[Optimizer, tuple[SafeOpsError, _Gradients]] = weakref.WeakKeyDictionary()
 _is_armed = False
 _has_unguarded_steps = False
@@ -41,6 +52,16 @@ def arm() -> None:
     if not _is_armed:
         torch.amp.GradScaler.step = _guard_scaler_step(torch.amp.GradScaler.step)  # type: ignore[method-assign]
         _is_armed = True
+
+
+@contextlib.contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    global _observer
+    _observer = observer
+    try:
+        yield
+    finally:
+        _observer = None
 
 
 def in_unguarded_closure() -> bool:
@@ -107,8 +128,9 @@ class _GuardedClosure:
         self.__dict__.update(__wrapped__=closure, _safeops_optimizer=optimizer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        loss = self.__wrapped__(*args, **kwargs)
-        _stop_if_faulty(self._safeops_optimizer)
+        with _observer.around_closure(self._safeops_optimizer) if _observer else contextlib.nullcontext():
+            loss = self.__wrapped__(*args, **kwargs)
+            _stop_if_faulty(self._safeops_optimizer)
         return loss
 
     def __getattr__(self, name: str) -> Any:
@@ -142,6 +164,8 @@ def _stop_if_faulty(
 
 
 def _wait_and_raise(optimizer: Optimizer, scaler: torch.amp.GradScaler | None, are_gradients_final: bool) -> None:
+    if _observer and are_gradients_final:
+        _observer.before_check(optimizer, scaler)
     if deferred.is_unsettled():
         deferred.settle()
     error = pending_faults.take_pending()

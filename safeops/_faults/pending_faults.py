@@ -15,9 +15,8 @@ from safeops._faults.finding import Site
 from safeops._faults.forks import in_forked_child
 from safeops._native import library
 
-# "raise", "defer", "warn", the depth of the collect() block that takes the fault, or a function
-# that takes it as mere evidence, which is neither counted nor logged.
-Destination = str | int | Callable[[Fault], None]
+# "raise", "defer", "warn", or the depth of the collect() block that takes the fault.
+Destination = str | int
 Merged = dict[Site, Fault]
 
 logger = logging.getLogger("safeops")
@@ -57,9 +56,6 @@ def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
     to_warn_of: list[SafeOpsError] = []
     with _lock:
         for fault, destination in faults:
-            if callable(destination):
-                destination(fault)
-                continue
             library.set_has_survived(True)
             call_site = fault.site.call_site
             before = _counts[call_site]
@@ -100,6 +96,10 @@ def close_collector(faults: Merged) -> None:
     with _lock:
         collectors[:] = [other for other in collectors if other is not faults]
         library.set_collect_depth(len(collectors))
+
+
+def has_pending() -> bool:
+    return bool(_pending)
 
 
 def take_pending() -> SafeOpsError | None:

@@ -116,6 +116,20 @@ def error_leaving(module: Module) -> BaseException | None:
     )
 
 
+def is_in_one_module() -> bool:
+    """Whether no other module has called the one that is running on this thread."""
+    frame: FrameType | None = sys._getframe(1)
+    calls = 0
+    while frame is not None and calls < 2:
+        calls += frame.f_code is _torch_internals.MODULE_CALL
+        frame = frame.f_back
+    return calls == 1
+
+
+def is_internal(frame: FrameType) -> bool:
+    return _origin(frame.f_code.co_filename) is _Origin.INTERNAL
+
+
 def is_users(line: Line) -> bool:
     return _origin(line.filename) is _Origin.USER
 
@@ -170,10 +184,13 @@ def _traced_place() -> Place:
     lines = [Line(*frame[:3]) for frame in frames if _origin(frame.filename) is not _Origin.INTERNAL]
     own_lines = [line for line in lines if _origin(line.filename) is _Origin.USER]
     modules = [frame.module for frame in frames if frame.module is not None]
+    name = _name(modules[0], modules[-1]) if modules else None
+    if name and "invoke_subgraph" in _torch_internals.enclosing_operators():  # one trace serves every instance
+        name = name._replace(path=None)
     return Place(
         lines[0] if lines else None,
         own_lines[0] if own_lines and own_lines[0] != lines[0] else None,
-        _name(modules[0], modules[-1]) if modules else None,
+        name,
         is_traced=True,
     )
 
@@ -191,15 +208,32 @@ def resolve(noted: Place | None) -> Place:
     running = [module for call in calls if not isinstance(module := call.f_locals["self"], torch.fx.GraphModule)]
     outer = _name(running[0], running[-1]) if running else None
     name = noted.module or outer
-    if noted.module and outer and type(running[0]).__name__ == noted.module.root:
-        parts = (outer.path, noted.module.path)
-        name = ModuleName(
-            None if None in parts else ".".join(filter(None, parts)), noted.module.description, outer.root
-        )
+    if noted.module and outer and (roots := _paths_to_root(noted.module, running[0])):
+        parts = (outer.path, roots[0] if len(roots) == 1 else None, noted.module.path)
+        path = None if None in parts else ".".join(filter(None, parts))
+        name = ModuleName(path, noted.module.description, outer.root)
     if noted.line:
         outside = user_line or (line if line and is_users(line) else None)  # a region may be all a library's code
         line, user_line = noted.line, None if is_users(noted.line) else noted.user_line or outside
     return _from_origin(Place(line, user_line, name))
+
+
+def _paths_to_root(traced: ModuleName, running: Module) -> list[str]:
+    """Of the modules in `running` that may have been the outermost in the trace, as a compiled method calls them."""
+    if type(running).__name__ == traced.root:
+        return [""]
+    attributes = traced.path.split(".") if traced.path else []
+    return [
+        _shown(path)
+        for path, root in running.named_modules()
+        if type(root).__name__ == traced.root
+        and (found := _follow(root, attributes)) is not None
+        and (traced.path is None or describe(found) == traced.description)
+    ]
+
+
+def _shown(path: str) -> str:
+    return ".".join(name for name in path.split(".") if name not in _torch_internals.WRAPPER_ATTRIBUTES)
 
 
 def _noted_on_running_node() -> Place | None:
@@ -236,11 +270,16 @@ def _name(module: Module, outermost: Module) -> ModuleName:
     if path is None:
         return ModuleName(None, describe(module), type(outermost).__name__)
     attributes = path.split(".") if path else []
-    shown = ".".join(name for name in attributes if name not in _torch_internals.WRAPPER_ATTRIBUTES)
-    name = ModuleName(shown, describe(module), type(outermost).__name__)
+    name = ModuleName(_shown(path), describe(module), type(outermost).__name__)
     forget = _known_names.pop  # bound now: at shutdown the global may be gone
     _known_names[key] = _KnownName(weakref.ref(module, lambda _: forget(key, None)), attributes, shapes, name)
     return name
+
+
+def named_modules() -> list[tuple[str, Module]]:
+    """Those that some place has named, each with its path."""
+    named = [(known.name.path or "", known.module()) for known in list(_known_names.values())]
+    return [(path, module) for path, module in named if module is not None]
 
 
 def _follow(module: Module | None, attributes: list[str]) -> Module | None:

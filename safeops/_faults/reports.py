@@ -69,9 +69,6 @@ def read(report: Report) -> tuple[Fault, Destination]:
     fields, destination, site, operands = report
     raw = RawFault(*fields)
     finding = _decoded(json.loads(operands)).explain(raw) if operands else None
-    if destination == "probe":  # its site is only the probe that waits for it
-        probe = _decoded(json.loads(site))
-        return Fault(probe.site, finding, raw.sequence_number), probe.deliver
     op, subject, phase, place, device = json.loads(site)
     where = torch.device("cpu") if device < 0 else torch.device("cuda", device)
     return Fault(

@@ -14,7 +14,12 @@ COMPILE_FLAGS = ["-std=c++20", "-O2", "-DNDEBUG", "-fvisibility=hidden"]
 LINK_FLAGS = ["-Wl,-z,now"]  # a missing symbol then stops the load, and not some later call
 TORCH_LIBRARIES = ["c10", "torch_cpu", "torch_python"]
 # torch's headers take longer to compile than our code, so many files share one translation unit.
-UNITS = {"ops": ["torch/*.cpp", "torch/ops/*.cpp"], "guard": ["torch/guard/*.cpp"], "python": ["torch/python/*.cpp"]}
+UNITS = {
+    "ops": ["torch/*.cpp", "torch/ops/*.cpp"],
+    "guard": ["torch/guard/*.cpp"],
+    "watch": ["torch/watch/*.cpp"],
+    "python": ["torch/python/*.cpp"],
+}
 
 
 def write_unit(name: str, csrc: Path, folder: Path) -> Path:

@@ -18,16 +18,18 @@ import torch
 
 from safeops._faults.blocks import configure
 from safeops._guard import switch
+from safeops._watch import watch_this_process
 
 _HERE = Path(__file__).resolve().parent
 
 
-def run(program: Sequence[str], options: dict[str, str], eager: bool) -> NoReturn:
+def run(program: Sequence[str], options: dict[str, str], eager: bool, watches: bool) -> NoReturn:
     """`program` is what would follow `python` on a command line."""
     if sys.flags.ignore_environment or sys.flags.no_site:
         sys.exit("safeops run: Python's -I, -E and -S keep the guard from loading; run without them")
     environment = dict(os.environ)
-    environment["SAFEOPS_RUN"] = json.dumps({"options": options, "eager": eager, "home": str(_HERE.parents[1])})
+    request = {"options": options, "eager": eager, "watch": watches, "home": str(_HERE.parents[1])}
+    environment["SAFEOPS_RUN"] = json.dumps(request)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_HERE / "startup"), os.environ.get("PYTHONPATH")]))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -43,8 +45,10 @@ def _interpreter_flags() -> list[str]:
     return flags if fused == "-" else [*flags, fused]
 
 
-def guard_this_process(options: dict[str, str], eager: bool) -> None:
+def guard_this_process(options: dict[str, str], eager: bool, watches: bool) -> None:
     if eager:
         torch.compiler.set_stance("force_eager")  # TORCH_COMPILE_DISABLE would make fullgraph=True fail
     configure(**options)
     switch.switch_on(__name__)
+    if watches:
+        watch_this_process()

@@ -1,10 +1,11 @@
-"""Names the module where a NaN or an infinity was born.
+"""Names the op where a NaN or an infinity was born.
 
-probes.py scans a tensor without waiting. forward.py and backward.py put probes where values and
-gradients cross from one module to another. When a wait has brought the results, blame.py follows a
-value that did harm back to where it first appeared.
+csrc/torch/watch/ gives each op's result a census without waiting, and carries each bad value's birth forward.
+session.py notes the values that would do harm: losses, gradients, parameters and outputs. When a wait has brought
+their censuses, blame.py picks the causes and report.py writes them up. For `watch(model)`, forward.py and backward.py
+also note where a value crosses from one module to another, which gives the fault its module and argument.
 """
 
-from safeops._watch.block import is_watched, watch
+from safeops._watch.block import is_watched, watch, watch_this_process
 
-__all__ = ["is_watched", "watch"]
+__all__ = ["is_watched", "watch", "watch_this_process"]

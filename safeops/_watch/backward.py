@@ -1,4 +1,4 @@
-"""Probes each gradient that passes from one module's autograd nodes to another's, or to a parameter.
+"""Notes each gradient that passes from one module's autograd nodes to another's, or to a parameter.
 
 Hooks on modules or tensors would not do: the first kind refuses in-place activations, and the second
 is lost when a view is changed in place. So at each module boundary, the nodes made since the last one
@@ -9,17 +9,31 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from safeops import _torch_internals
 from safeops._torch_internals import own_parameters
-from safeops._watch.probes import Prober
-from safeops._watch.records import Crossing, Label, ModuleCall, Segment, clock
+from safeops._watch.records import Label, ModuleCall, Side, Sink, clock
+
+if TYPE_CHECKING:
+    from safeops._watch.model import WatchedModel
+
+
+class Segment:
+    """The autograd nodes that one module's own code made, between two module boundaries."""
+
+    __slots__ = ("__weakref__", "call", "handles")
+
+    def __init__(self, call: ModuleCall) -> None:
+        self.call = call
+        self.handles: list[RemovableHandle] = []
+
 
 _Named = Sequence[tuple[str, Tensor]]
 _Gradients = Sequence[Tensor | None]
@@ -31,12 +45,11 @@ _PASSED_ON = "grad_input"
 class GradientRecorder:
     """A node's metadata holds its segment, or else, if it is outside the model, a name for each of its outputs."""
 
-    def __init__(self, parameters: _Named, suspect: Callable[[Crossing], None]) -> None:
-        self._suspect = suspect
+    def __init__(self, watched: WatchedModel) -> None:
+        self._watched = watched
         self._key = object()
-        self._names = {id(parameter): f"{name}.grad" for name, parameter in parameters}
+        self._names = {id(parameter): f"{name}.grad" for name, parameter in watched.model.named_parameters()}
         self._segments: weakref.WeakSet[Segment] = weakref.WeakSet()
-        self._prober = Prober()
 
     def close(self) -> None:
         for segment in list(self._segments):
@@ -53,7 +66,6 @@ class GradientRecorder:
                 self._mark_outside(f"{path}.{own_name}".lstrip("."), tensor)
 
     def begin_pass(self, inputs: _Named) -> None:
-        self._prober.forget()
         for name, tensor in inputs:
             self._mark_outside(name, tensor)
 
@@ -63,12 +75,8 @@ class GradientRecorder:
             node = tensor.grad_fn
             if node is not None and isinstance(segment := node.metadata.get(self._key), Segment):  # type: ignore[attr-defined]
                 edge = (tensor.output_nr, segment, _PASSED_ON if source else f"grad_{name}")
-                segment.handles.append(node.register_prehook(functools.partial(self._cross, source, (edge,))))
-
-    def see_parameter(self, name: str, gradient: Tensor | None) -> None:
-        """A parameter's whole gradient, which also has what the loss adds directly."""
-        if gradient is not None and (probe := self._prober.probe(gradient)) and not probe.has_left:
-            self._suspect(Crossing(None, f"{name}.grad", probe, next(clock)))
+                giver = (source.call, Side.GRADIENT_MADE) if source else (call, Side.GRADIENT_OF_LOSS)
+                segment.handles.append(node.register_prehook(functools.partial(self._cross, *giver, (edge,))))
 
     def _running_segment(self) -> Segment | None:
         """During a checkpoint's recomputation, the segment that holds the checkpoint."""
@@ -91,7 +99,6 @@ class GradientRecorder:
                 continue
             segment = metadata[key] = Segment(call)
             self._segments.add(segment)
-            segment.operations.append(first.name())
             unvisited = [first]
             while unvisited:
                 node = unvisited.pop()
@@ -99,12 +106,11 @@ class GradientRecorder:
                 for slot, (following, number) in enumerate(node.next_functions):
                     if following is None:
                         continue
-                    if (operation := following.name()) == "torch::autograd::AccumulateGrad":
+                    if following.name() == "torch::autograd::AccumulateGrad":
                         name = self._names.get(id(leaf := following.variable))
                         edges.append((slot, None, name) if name else self._edge_to_leaf(slot, call, module, leaf))
                     elif (owner := (metadata := following.metadata).get(key)) is None:
                         metadata[key] = segment
-                        segment.operations.append(operation)
                         unvisited.append(following)
                     elif isinstance(owner, dict):
                         edges.append((slot, None, f"{owner[number]}.grad" if number in owner else _PASSED_ON))
@@ -112,11 +118,12 @@ class GradientRecorder:
                         edges.append((slot, owner, _PASSED_ON))
                 if node is first:
                     if not isinstance(node, FunctionCtx):  # which may write over the gradients that it is given
-                        segment.handles.append(node.register_hook(functools.partial(self._after_first, segment, edges)))
+                        segment.handles.append(node.register_hook(functools.partial(self._after_first, call, edges)))
                         continue
-                    segment.handles.append(first.register_prehook(functools.partial(self._see_totals, segment)))
+                    segment.handles.append(first.register_prehook(functools.partial(self._see_totals, call)))
                 if edges:
-                    segment.handles.append(node.register_hook(functools.partial(self._cross, segment, edges)))
+                    cross = functools.partial(self._cross, call, Side.GRADIENT_MADE, edges)
+                    segment.handles.append(node.register_hook(cross))
 
     def _edge_to_leaf(self, slot: int, call: ModuleCall, module: Module, leaf: Tensor) -> _Edge:
         for name, tensor in own_parameters(module):  # FSDP swaps parameters for a pass
@@ -125,26 +132,19 @@ class GradientRecorder:
         # A reentrant checkpoint recomputes from detached inputs, and hands their gradients on itself.
         return slot, self._running_segment(), _PASSED_ON
 
-    def _after_first(self, segment: Segment, edges: Sequence[_Edge], made: _Gradients, given: _Gradients) -> None:
-        self._see_totals(segment, given)
-        if edges:
-            self._cross(segment, edges, made)
+    def _after_first(self, call: ModuleCall, edges: Sequence[_Edge], made: _Gradients, given: _Gradients) -> None:
+        self._see_totals(call, given)
+        self._cross(call, Side.GRADIENT_MADE, edges, made)
 
-    def _see_totals(self, segment: Segment, gradients: _Gradients) -> None:
-        if is_grad_enabled():
-            segment.has_second_derivative = True
-        for gradient in gradients:
-            if gradient is not None and (probe := self._prober.probe(gradient)):
-                segment.totals.append(Crossing(None, "grad_output", probe, next(clock)))
+    def _see_totals(self, call: ModuleCall, gradients: _Gradients) -> None:
+        named = [("grad_output", gradient) for gradient in gradients if gradient is not None]
+        self._watched.sight(call, Side.GRADIENT_GIVEN, named, next(clock))
 
-    def _cross(self, source: Segment | None, edges: Sequence[_Edge], gradients: _Gradients, _: object = None) -> None:
+    def _cross(
+        self, call: ModuleCall, side: Side, edges: Sequence[_Edge], gradients: _Gradients, _: object = None
+    ) -> None:
         for slot, target, name in edges:
-            gradient = gradients[slot]
-            if gradient is None or (probe := self._prober.probe(gradient)) is None:
-                continue
-            crossing = Crossing(source, name, probe, next(clock))
-            if target is None:
-                probe.has_left = True
-                self._suspect(crossing)
-            else:
-                target.arrivals.append(crossing)
+            if (gradient := gradients[slot]) is not None:
+                sightings = self._watched.sight(call, side, [(name, gradient)], next(clock))
+                if sightings and target is None:
+                    self._watched.suspect(Sink.GRADIENT, sightings)

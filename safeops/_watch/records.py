@@ -1,24 +1,20 @@
-"""What a watch remembers of a pass. It holds no activation, and goes when the pass's graph does."""
+"""What a watch remembers until the next wait. It holds no activation."""
 
 from __future__ import annotations
 
+import enum
 import itertools
 import weakref
 from typing import NamedTuple
 
 from torch.nn import Module
-from torch.utils.hooks import RemovableHandle
+from torch.optim import Optimizer
 
 from safeops._faults.pending_faults import Destination
 from safeops._faults.place import Line, ModuleName, describe, is_users
-from safeops._watch.probes import Probe
+from safeops._watch.tape import Found, Memory, Value, found_in
 
 clock = itertools.count(1)
-
-
-class Sighting(NamedTuple):
-    name: str
-    probe: Probe
 
 
 class Label(NamedTuple):
@@ -34,12 +30,7 @@ class Label(NamedTuple):
 
 
 class ModuleCall:
-    """Its sightings are of the tensors that are, or may turn out to be, non-finite."""
-
-    __slots__ = (
-        "children", "inputs", "is_recomputed", "line", "module", "outputs", "parent", "replica", "root_user_line",
-        "started", "state", "thread",
-    )  # fmt: skip
+    __slots__ = ("is_recomputed", "line", "module", "parent", "replica", "root_user_line", "started")
 
     def __init__(
         self,
@@ -47,21 +38,12 @@ class ModuleCall:
         parent: ModuleCall | None,
         line: Line | None,
         replica: int | None,  # its number, if safeops' DataParallel made it
-        thread: int,
         is_recomputed: bool,  # by a checkpoint, in backward
     ) -> None:
         self.module, self.parent, self.line = module, parent, line
-        self.replica, self.thread, self.is_recomputed = replica, thread, is_recomputed
+        self.replica, self.is_recomputed = replica, is_recomputed
         self.root_user_line: Line | None = None
         self.started = next(clock)
-        self.inputs: list[Sighting] = []
-        self.state: list[Sighting] = []  # its own buffers and parameters
-        self.outputs: list[Sighting] = []
-        self.children: list[ModuleCall] = []
-
-    @property
-    def root(self) -> ModuleCall:
-        return self.parent.root if self.parent else self
 
     @property
     def user_line(self) -> Line | None:
@@ -73,31 +55,58 @@ class ModuleCall:
         return self.parent.line if self.parent.line and is_users(self.parent.line) else self.parent.user_line
 
 
-class Segment:
-    """The autograd nodes that one module's own code made, between two module boundaries."""
+class Side(enum.Enum):
+    """Of the module that was called."""
 
-    __slots__ = ("__weakref__", "arrivals", "call", "handles", "has_second_derivative", "operations", "totals")
+    INPUT = enum.auto()
+    BUFFER = enum.auto()
+    PARAMETER = enum.auto()
+    OUTPUT = enum.auto()
+    GRADIENT_MADE = enum.auto()  # by its backward
+    GRADIENT_GIVEN = enum.auto()  # the whole of it, whoever sent it
+    GRADIENT_OF_LOSS = enum.auto()  # at the model's output
 
-    def __init__(self, call: ModuleCall) -> None:
-        self.call = call
-        self.has_second_derivative = False  # whose nodes nobody claims
-        self.operations: list[str] = []
-        self.handles: list[RemovableHandle] = []
-        self.arrivals: list[Crossing] = []  # from other segments, or at the model's output
-        self.totals: list[Crossing] = []  # the whole gradient of its result, whoever sent it
+    @property
+    def is_backward(self) -> bool:
+        return self.value >= Side.GRADIENT_MADE.value
 
 
-class Crossing(NamedTuple):
-    """A gradient that left a segment, or came from outside the model."""
+class Sighting(NamedTuple):
+    """A tensor at a module's boundary that is, or may turn out to be, non-finite."""
 
-    source: Segment | None
-    name: str
-    probe: Probe
     time: int
+    side: Side
+    call: ModuleCall
+    name: str
+    value: Value
+
+    def harm(self) -> list[Found]:
+        return found_in(self.value, may_be_mask=self.side in (Side.INPUT, Side.BUFFER, Side.OUTPUT))
+
+
+class Sink(enum.Enum):
+    OUTPUT = enum.auto()
+    OUTPUT_IN_EVAL = enum.auto()  # it was inference unless a backward pass follows
+    LOSS = enum.auto()
+    GRADIENT = enum.auto()
+    GRADIENT_AT_STEP = enum.auto()
+    PARAMETER = enum.auto()
 
 
 class Suspect(NamedTuple):
-    """An output of the model, or a gradient that left it. If it turns out to be bad, that is a fault."""
+    """If it turns out to be bad, that is a fault."""
 
-    subject: ModuleCall | Crossing
+    sink: Sink
+    value: Value
     destination: Destination
+    backward_passes: int  # that had ended by then
+    passes: int  # forward or backward, that had begun by then
+    line: Line | None = None
+    name: str | None = None
+    leaf: Memory | None = None  # whose gradient or new value this is
+    models: tuple[Label, ...] = ()  # the watched ones that it belongs to, other than through `leaf`
+    optimizer: weakref.ref[Optimizer] | None = None
+
+    def harm(self) -> list[Found]:
+        is_output = self.sink in (Sink.OUTPUT, Sink.OUTPUT_IN_EVAL)
+        return found_in(self.value, is_output or (self.sink is Sink.LOSS and self.name != "the loss"))

@@ -22,7 +22,7 @@ from tests.gpu_check.sweep import sweep
 # The most informative first.
 DEFAULT_STAGES = ("build", "survival", "tests", "sanitizer", "benchmark", "host-tests")
 STAGES = (*DEFAULT_STAGES, "long-run", "sweep")
-BENCHMARKED = ("tiny", "ops", "steps", "reused", "scaling", "faults", "memory")
+BENCHMARKED = ("tiny", "ops", "steps", "launch-bound", "generation", "reused", "scaling", "faults", "memory")
 # Seconds after which something counts as hung: several times what it should take.
 LIMITS = {"build": 420, "script": 90, "test": 180, "benchmark": 360, "long-run": math.inf}
 MARKERS = "not slow and not simulator and not network"
@@ -34,6 +34,7 @@ SANITIZED_TESTS = (
     "test_faults_around_a_hot_row",
     "test_faults_in_stitched_rows",
     "test_faults_in_shared_bags",
+    "test_counts_and_first_positions",
 )
 SURVIVAL = """
 import sys, torch, safeops

@@ -159,22 +159,43 @@ def _dense(x):
 
 
 DATA_CALLS = [
-    DataCall("repeats-too-many", repeated, (3, 2), [2, 3, 1], [2, 5, 1], ("repeat_interleave", "repeats", (), 8), [2, 4, 0]),
-    DataCall("repeats-too-few", repeated, (3, 2), [2, 3, 1], [2, 1, 1], ("repeat_interleave", "repeats", (), 4), [2, 1, 3]),
-    DataCall("repeats-negative", repeated, (3, 2), [2, 3, 1], [5, -2, 1], ("repeat_interleave", "repeats", (1,), -2), [5, 0, 1]),
+    DataCall(
+        "repeats-too-many", repeated, (3, 2), [2, 3, 1], [2, 5, 1],
+        ("repeat_interleave", "repeats", (), 8), [2, 4, 0],
+    ),
+    DataCall(
+        "repeats-too-few", repeated, (3, 2), [2, 3, 1], [2, 1, 1],
+        ("repeat_interleave", "repeats", (), 4), [2, 1, 3],
+    ),
+    DataCall(
+        "repeats-negative", repeated, (3, 2), [2, 3, 1], [5, -2, 1],
+        ("repeat_interleave", "repeats", (1,), -2), [5, 0, 1],
+    ),
     DataCall(
         "repeats-unsized", lambda x, repeats: x.repeat_interleave(repeats), (3,), [2, 3, 1], [5, -2, 1],
         ("repeat_interleave", "repeats", (1,), -2), [5, 0, 1],
     ),
-    DataCall("offsets-beyond", by_offsets, (4,), [0, 2, 4], [0, 2, 400], ("segment_reduce", "offsets", (2,), 400), [0, 2, 4]),
-    DataCall("offsets-falling", by_offsets, (4,), [0, 1, 3, 4], [0, 3, 1, 4], ("segment_reduce", "offsets", (2,), 1), [0, 3, 3, 4]),
+    DataCall(
+        "offsets-beyond", by_offsets, (4,), [0, 2, 4], [0, 2, 400],
+        ("segment_reduce", "offsets", (2,), 400), [0, 2, 4],
+    ),
+    DataCall(
+        "offsets-falling", by_offsets, (4,), [0, 1, 3, 4], [0, 3, 1, 4],
+        ("segment_reduce", "offsets", (2,), 1), [0, 3, 3, 4],
+    ),
     DataCall("lengths-sum", by_lengths, (4, 2), [1, 3], [1, 30], ("segment_reduce", "lengths", (), 31), [1, 3]),
-    DataCall("lengths-negative", by_unsafe_lengths, (4,), [1, 3], [-1, 4], ("segment_reduce", "lengths", (0,), -1), [0, 4]),
+    DataCall(
+        "lengths-negative", by_unsafe_lengths, (4,), [1, 3], [-1, 4],
+        ("segment_reduce", "lengths", (0,), -1), [0, 4],
+    ),
     DataCall(
         "groups", grouped, (16, 8), [8, 16], [8, 24], ("_grouped_mm", "offs", (1,), 24), [8, 16], dtype=torch.int32,
     ),
     *map(_unpool, (1, 2, 3)),
-    DataCall("ctc", ctc, (5, 2, 4), [[0, 3], [2, -9]], [[0, 4], [2, -9]], ("ctc_loss", "targets", (0, 1), 4), [[0, 1], [2, 0]]),
+    DataCall(
+        "ctc", ctc, (5, 2, 4), [[0, 3], [2, -9]], [[0, 4], [2, -9]],
+        ("ctc_loss", "targets", (0, 1), 4), [[0, 1], [2, 0]],
+    ),
     DataCall("ctc-joined", ctc_joined, (5, 2, 4), [0, 3, 2], [0, 3, -1], ("ctc_loss", "targets", (2,), -1), [0, 3, 1]),
     DataCall(
         "multi_margin", margin, (2, 3), [2, 0], [2, 3], ("multi_margin_loss", "target", (1,), 3),
@@ -198,13 +219,18 @@ DATA_CALLS = [
         "fractional-samples", fractional, (1, 1, 7, 7), [0.5, 0.75], [0.5, NAN],
         ("fractional_max_pool2d", "_random_samples", (0, 0, 1), NAN), [0.5, 0.0],
     ),
-    DataCall("lu_solve", solved, (3, 3), [2, 3, 3], [2, 0, 3], ("lu_solve", "pivots", (1,), 0), [2, 2, 3], dtype=torch.int32),
+    DataCall(
+        "lu_solve", solved, (3, 3), [2, 3, 3], [2, 0, 3],
+        ("lu_solve", "pivots", (1,), 0), [2, 2, 3], dtype=torch.int32,
+    ),
     DataCall(
         "lu_unpack", unpacked, (3, 3), [2, 3, 3], [2, 4, 3], ("lu_unpack", "pivots", (1,), 4), [2, 2, 3],
         dtype=torch.int32, has_gradient=False,
     ),
     _sparse("coo-to_dense", "to_dense", "input._indices()[0]", lambda x, i: coo(x, i).to_dense()),
     _sparse("coo-mm", "addmm", "mat1._indices()[0]", lambda x, i: torch.sparse.mm(coo(x, i), _dense(x).view(2, 3))),
+    _sparse("coo-to_csr", "to_sparse", "input._indices()[0]", lambda x, i: coo(x, i).to_sparse_csr().to_dense()),
+    _sparse("csr-to_csc", "to_sparse", "input.col_indices()", lambda x, i: csr(x, i).to_sparse_csc().to_dense()),
     _sparse("csr-to_dense", "to_dense", "input.col_indices()", lambda x, i: csr(x, i).to_dense()),
     _sparse("csr-mm", "mm", "input.col_indices()", lambda x, i: csr(x, i) @ _dense(x).view(3, 2)),
     _sparse("csr-mv", "mv", "input.col_indices()", lambda x, i: csr(x, i) @ _dense(x)[:3]),
@@ -213,8 +239,8 @@ DATA_CALLS = [
         has_gradient=False,
     ),
     DataCall(
-        "csr-invariants", checked_csr, (2,), [0, 2], [2, 1], ("sparse_compressed_tensor", "col_indices", (1,), 1), [0, 2],
-        has_gradient=False,
+        "csr-invariants", checked_csr, (2,), [0, 2], [2, 1], ("sparse_compressed_tensor", "col_indices", (1,), 1),
+        [0, 2], has_gradient=False,
     ),
     DataCall("_assert_async", asserted, (2,), [True], [False], ("_assert_async", "input", (0,), False), [True]),
 ]  # fmt: skip

@@ -101,6 +101,71 @@ def test_one_graph_for_many_layers_names_the_right_one(device):
         assert [fault_of(model, *batch(device, bad)).module for bad in (0, 1)] == ["blocks.0.table", "blocks.1.table"]
 
 
+@pytest.mark.parametrize(("sizes", "path"), [((9, 5), "blocks.1.table"), ((5, 5), None)])
+def test_a_compiled_method_names_its_module_or_none(sizes, path):
+    class Outer(Model):
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def second(self, ids):
+            return self.blocks[1](ids)
+
+        def forward(self, ids):
+            return self.second(ids)
+
+    model = Outer()
+    for block, size in zip(model.blocks, sizes, strict=True):
+        block.table = nn.Embedding(size, 5)
+    with safeops.guard():
+        assert fault_of(model, torch.tensor([7])).module == path
+
+
+def test_a_region_that_is_traced_once_names_no_instance():
+    class Shared(Block):
+        @torch.compiler.nested_compile_region
+        def forward(self, ids):
+            return self.table(ids).sin()
+
+    model = Model()
+    model.blocks = nn.ModuleList([Shared(), Shared()])
+    with safeops.guard():
+        fault = fault_of(torch.compile(model, backend="aot_eager", fullgraph=True), *batch("cpu", bad=1))
+    assert (fault.value, fault.module, "Embedding(5, 5)" in str(fault)) == (7, None, True)
+
+
+def test_an_assert_statement_on_a_tensor(device):
+    @torch.compile(fullgraph=True)
+    def scaled(x):
+        assert (x > 0).all(), "not positive"
+        return x * 2
+
+    x = torch.ones(3, device=device)
+    with safeops.guard():
+        assert_equal(scaled(x), x * 2)
+        fault = fault_of(scaled, -x)
+    assert (fault.op, fault.call_site.lineno) == ("_assert_async", scaled.__wrapped__.__code__.co_firstlineno + 2)
+    assert "not positive" in str(fault)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.bool])
+def test_tables_of_unusual_dtypes(dtype, device):
+    table = torch.arange(6, device=device).view(3, 2).to(dtype)
+    for select in (lambda x, i: x[i], lambda x, i: x.index_select(0, i), lambda x, i: F.embedding(i, x)):
+        compiled, good = torch.compile(select, backend="aot_eager", fullgraph=True), torch.tensor([2, 0], device=device)
+        with safeops.guard():
+            assert_equal(compiled(table, good).float(), table.float()[[2, 0]])
+            assert fault_of(compiled, table, good + 1).value == 3
+
+
+@pytest.mark.parametrize("subscript", [lambda x, m, i: x[m, i], lambda x, m, i: x[i, :, m], lambda x, m, i: x[:, i, m]])
+def test_a_bad_index_beside_a_mask_reads_zeros(subscript, device):
+    x, mask = torch.rand(3, 3, 3, device=device) + 1, torch.tensor([True, False, True], device=device)
+    bad = torch.tensor([1, 5], device=device)
+    with safeops.collect() as faults, safeops.guard():
+        result = torch.compile(subscript, backend="aot_eager", fullgraph=True)(x, mask, bad)
+        expected = subscript(x, mask, bad)
+    assert ({fault.value for fault in faults}, int(result.eq(0).sum())) == ({5}, 3)
+    assert_equal(result, expected)
+
+
 def test_code_compiled_before_the_guard_is_checked_in_it_and_is_stock_after_it():
     compiled, table, bad = torch.compile(lambda x, i: x[i] + 1), torch.ones(3), torch.tensor([3])
     for _ in range(2):
@@ -227,9 +292,12 @@ def test_inside_transforms(device):
         batched = torch.compile(torch.func.vmap(lambda x, i: x.gather(0, i)), fullgraph=True)
         gradient = torch.compile(torch.func.grad(lambda x, i: x.gather(1, i).sum()), fullgraph=True)
         assert [fault_of(function, x, i).value for function in (batched, gradient)] == [3, 3]
-        for select in (lambda x, i: x * F.one_hot(i[:, 0], 3), lambda x, i: x.take_along_dim(i, 1)):
+        for select, text in [
+            (lambda x, i: x * F.one_hot(i[:, 0], 3), "one_hot: Class values"),
+            (lambda x, i: x.take_along_dim(i, 1), "[1, 0] is 3"),
+        ]:
             gradient = torch.func.grad(lambda x, i, select=select: select(x, i).sum())
-            assert fault_of(torch.compile(gradient, backend="aot_eager", fullgraph=True), x, i).value == 3
+            assert text in str(fault_of(torch.compile(gradient, backend="aot_eager", fullgraph=True), x, i))
 
 
 def attend():

@@ -89,6 +89,25 @@ def ddp_skips_a_nan(rank, _):
     assert [fields(fault, "rank", "op", "argument") for fault in faults] == [(1, "watch", "inputs[0]")]
 
 
+def only_the_rank_of_birth_names_the_op(rank, mesh):
+    class Root(nn.Module):
+        def forward(self, x):
+            return (x * 0 + self.offset).sqrt()
+
+    for wrap in (
+        nn.parallel.DistributedDataParallel,
+        lambda net: [fully_shard(each, mesh=mesh) for each in (net[0], net)][1],
+    ):
+        net = nn.Sequential(nn.Linear(2, 2), Root(), nn.Linear(2, 2))
+        model = wrap(net)
+        for offset, found in [(1, []), (-1, [(1, "sqrt", "forward")]), (0, [(1, "sqrt", "backward")])]:
+            net[1].offset = offset if rank else 1
+            model.zero_grad()
+            with safeops.watch(), safeops.collect(all_ranks=True) as faults:
+                model(torch.ones(2)).sum().backward()
+            assert [(fault.rank, fault.origin.op, fault.origin.phase) for fault in faults] == found
+
+
 def fsdp_trains_an_embedding(rank, mesh):
     model = network(safeops.nn.Embedding)
     for module in (*model, model):

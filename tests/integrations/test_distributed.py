@@ -14,6 +14,7 @@ SCENARIOS = [
     "a_group_keeps_to_itself",
     "ddp_skips_a_bad_batch",
     "ddp_skips_a_nan",
+    "only_the_rank_of_birth_names_the_op",
     "fsdp_trains_an_embedding",
     "dtensor_lookups_match_stock",
     "dtensor_ids_are_checked_against_the_whole_table",

@@ -20,7 +20,7 @@ import safeops
 from examples import list_beside_the_batch, loss_of_another_rank, nan_in_a_replica
 from safeops.parallel import gather, scatter
 from tests.support import INF, NAN, assert_equal, fault_of, fields, look_up, next_line, pending
-from tests.watch.test_watch import Apply, spoils_gradient
+from tests.watch.test_model import Apply, spoils_gradient
 
 Pair = namedtuple("Pair", ["left", "right"])
 pytestmark = pytest.mark.filterwarnings("error::safeops.SafeOpsWarning")

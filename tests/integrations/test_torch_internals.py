@@ -121,7 +121,6 @@ def where(holds):
 
 @pytest.mark.filterwarnings("ignore")
 def test_each_question_tells_its_settings_apart():
-    assert where(lambda _: internals.dispatch_modes()) == {"mode", "make_fx"}
     assert where(lambda _: internals.is_jit_tracing()) == {"jit"}
     assert where(lambda _: internals.in_transform()) == {"vmap", "grad"}
     assert where(lambda _: internals.in_backward()) == {"batched backward"}
@@ -132,11 +131,6 @@ def test_hiding_a_call():
     tensor = torch.ones(2).as_subclass(Subclass)
     with internals.no_torch_function():
         assert type(tensor + 1) is torch.Tensor
-    with Recorder() as recorder:
-        with internals.hidden_from_dispatch_modes():
-            tensor.sin()
-        torch.ones(1)
-    assert recorder.ops == [aten.ones.default]
 
 
 def test_the_tensor_inside_transforms():
@@ -174,17 +168,15 @@ def test_stored_values():
     assert [internals.stored_values(tensor) for tensor in (freed, torch._efficientzerotensor(2))] == [None, None]
 
 
-def test_views_and_versions():
+def test_views():
     base = torch.ones(4, requires_grad=True) * 2
     view = base[1:]
     assert internals.base_of(view) is base
     assert (internals.node_of_base(view), internals.node_of_base(base)) == (base.grad_fn, None)
     assert (internals.shares_storage(view, base), internals.shares_storage(view, base.clone())) == (True, False)
-    before = internals.version(base)
-    view.add_(1)
-    assert internals.version(base) == before + 1
-    with torch.inference_mode():
-        assert internals.version(torch.ones(1)) is None
+    storage, begin, end = internals.bytes_of(view)
+    assert (internals.bytes_of(base), begin, end) == ((storage, 0, 16), 4, 16)
+    assert (internals.bytes_of(base.clone())[0] != storage, internals.bytes_of(base.to_sparse())) == (True, None)
 
 
 def test_dtensor():
@@ -204,6 +196,17 @@ def test_dtensor():
 
 
 # Autograd
+
+
+def test_the_way_into_the_engine():
+    leaf, seen = torch.ones((), requires_grad=True), []
+    output = leaf * 2
+    output.register_hook(lambda _: seen.append(sys._getframe(1).f_code))
+    with internals.around_backward(lambda run, roots: (seen.append(roots), run())[1]):
+        output.backward(retain_graph=True)
+        assert torch.autograd.grad(output, leaf, retain_graph=True) == (2,)
+    output.backward()
+    assert seen == [(output,), internals.ENGINE_CALL] * 2 + [internals.ENGINE_CALL]
 
 
 def test_the_running_node():
@@ -368,6 +371,18 @@ def test_a_note_on_dynamos_node_reaches_the_next_tracer(probe):
     op = probe(look)
     torch.compile(lambda x: op(x.sin()), backend="aot_eager", fullgraph=True)(torch.ones(1))
     assert seen == [(False, aten.sin.default)]
+
+
+def test_dynamo_makes_a_node_of_an_assert(monkeypatch):
+    def function(x):
+        assert x > 0, "negative"
+        return x + 1
+
+    nodes = []
+    monkeypatch.setattr(torch.fx.proxy.TracerBase, "create_node", torch.fx.proxy.TracerBase.create_node)
+    internals.on_traced_assert(nodes.append)
+    torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(()))
+    assert [node.target for node in nodes] == [torch._assert_async]
 
 
 def test_the_node_that_a_graph_is_running():

@@ -59,6 +59,12 @@ def test_the_other_sections(run):
     assert len(report["targets"]) == 4
 
 
+def test_the_launch_bound_step(run):
+    report = run("-s", "launch-bound")
+    assert list(report["launch_bound"][0]["speedups"]) == ["guard", "watch", "watch(model)", "anomaly"]
+    assert [verdict["at_most"] for verdict in report["targets"]] == [1.3, 1.3]
+
+
 def test_whole_steps(run):
     report = run("-s", "steps")
     assert {row["model"]: list(row["speedups"]) for row in report["steps"]} == {
@@ -191,7 +197,7 @@ def test_the_compiled_step(run, tmp_path):
 @pytest.mark.slow
 def test_distilgpt2_and_compile(run):
     report = run("-s", "distilgpt2", "-s", "ops", "-c", "compile", "--dtype=float32", "-k", f"^{SUM}$|distilgpt2")
-    assert list(report["distilgpt2"][0]["speedups"]) == ["guard", "watch", "anomaly"]
+    assert list(report["distilgpt2"][0]["speedups"]) == ["guard", "watch", "watch(model)", "anomaly"]
     assert [list(row["seconds"]) for row in report["cases"]] == [["stock", "safeops", "compile"]] * 2
 
 

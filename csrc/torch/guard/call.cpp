@@ -10,6 +10,11 @@ std::vector<Rule>& added_rules() {
   return all;
 }
 
+bool has_replaced_kernel(const c10::OperatorHandle& op) {
+  const std::string state = op.dumpState();
+  return state.find("\nCPU (inactive)") != state.npos || state.find("\nCUDA (inactive)") != state.npos;
+}
+
 const DefinedOp* find_own(const std::string& name) {
   const auto found = public_ops().find(name);
   return found == public_ops().end() ? nullptr : &found->second;
@@ -31,6 +36,7 @@ Overload::Overload(const Rule& its_rule, const c10::OperatorHandle& handle)
       is_in_place(op.schema().name().ends_with('_')),
       is_composite(op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)),
       has_out(op.schema().arguments().back().is_out()),
+      is_overridden(has_replaced_kernel(op)),
       own(find_own(c10::str(rule.op.view(), is_in_place ? "_" : ""))) {}
 
 Call::Call(const Overload& of, torch::jit::Stack& stack, std::optional<c10::DispatchKeySet> next)

@@ -51,6 +51,7 @@ struct Overload {
   bool is_in_place;
   bool is_composite;
   bool has_out;
+  bool is_overridden;    // by another library, whose kernel must then run
   const DefinedOp* own;  // safeops' op of the same name, if there is one
 };
 

@@ -91,7 +91,7 @@ void check_and_run(Call& call, bool stands_in) {
 
 bool is_exact(Call& call) {
   const auto is_exact = call.overload.rule.is_exact;
-  return is_exact && !call.overload.has_out && is_exact(call);
+  return is_exact && !call.overload.has_out && !call.overload.is_overridden && is_exact(call);
 }
 
 // The entry beneath autograd will check the real tensors.

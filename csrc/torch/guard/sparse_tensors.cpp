@@ -121,6 +121,9 @@ Rule operand_rule(Text op, std::vector<std::string> aten_ops) {
 
 const bool kAdded = add_rules({
     operand_rule("to_dense", {"_to_dense"}),
+    operand_rule("to_sparse", {"_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc"}),
+    operand_rule("softmax", {"_sparse_softmax"}),
+    operand_rule("log_softmax", {"_sparse_log_softmax"}),
     operand_rule("sparse_mask", {"sparse_mask"}),
     operand_rule("mm", {"mm", "_sparse_sparse_matmul", "_sparse_mm_reduce_impl"}),
     operand_rule("addmm", {"addmm", "_sparse_addmm"}),

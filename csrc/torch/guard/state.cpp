@@ -47,6 +47,10 @@ bool is_in_node(std::string_view name) {
 
 bool saved_tensors_are_hooked() { return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(); }
 
+bool is_recomputing() {
+  return c10::GradMode::is_enabled() && (saved_tensors_are_hooked() || is_in_node("CheckpointFunctionBackward"));
+}
+
 void mark_as_gone_on(const at::Tensor& result, const at::Tensor& index, const c10::SymInt& size) {
   // A write to a view is recorded on its base.
   if (const auto& node = (result.is_view() ? result._base() : result).grad_fn()) {
@@ -59,10 +63,7 @@ Rerun rerun(bool would_raise) {
   // A call that needs no gradient has no node to mark, and the first run of a reentrant checkpoint has none at all.
   const bool may_hold_bad_index =
       live_marks > 0 || (!would_raise && (state & kHasSurvived || runtime::may_hold_deferred_faults()));
-  if (may_hold_bad_index && c10::GradMode::is_enabled() &&
-      (saved_tensors_are_hooked() || is_in_node("CheckpointFunctionBackward"))) {
-    return Rerun::kRecomputation;
-  }
+  if (may_hold_bad_index && is_recomputing()) return Rerun::kRecomputation;
   return live_marks > 0 && is_in_marked_node() ? Rerun::kDerivative : Rerun::kNo;
 }
 

@@ -27,6 +27,8 @@ inline void set_state(State bit, bool is_set) {
 bool in_backward();
 bool is_in_node(std::string_view name);
 bool saved_tensors_are_hooked();
+// In backward, whether a checkpoint is running a part of the forward pass again.
+bool is_recomputing();
 
 // If `index` is defined, the gradient of the second input becomes 0 wherever it is outside [0, size).
 void mark_as_gone_on(const at::Tensor& result, const at::Tensor& index, const c10::SymInt& size);

@@ -16,6 +16,7 @@ void bind_host(py::module_& module);
 void bind_options(py::module_& module);
 void bind_guard(py::module_& module);
 void bind_scans(py::module_& module);
+void bind_watch(py::module_& module);
 
 // Dynamo can guard on an attribute, and not on a call.
 void publish_options(py::handle module);
@@ -34,6 +35,7 @@ py::tuple to_python(const Fault& fault);
 py::object to_python(const runtime::Destination& destination);
 
 // Asks `locate(traced)` about the running call, unless it has answered for this stack before. Needs the GIL.
+// No table has the size -1, which is watch()'s.
 Text locate_with_cache(py::handle locate, py::handle module_call, const Text& traced, int64_t table_size);
 
 }  // namespace safeops::python

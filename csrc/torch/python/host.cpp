@@ -107,7 +107,7 @@ py::tuple to_python(const Fault& fault) {
 
 py::object to_python(const runtime::Destination& destination) {
   if (destination.kind == runtime::Destination::kCollect) return py::int_(destination.collect_depth);
-  constexpr const char* kNames[] = {"defer", "warn", nullptr, "raise", "probe"};
+  constexpr const char* kNames[] = {"defer", "warn", nullptr, "raise"};
   return py::str(kNames[destination.kind]);
 }
 

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_options(module);
   python::bind_guard(module);
   python::bind_scans(module);
+  python::bind_watch(module);
   module.attr("BY_ELEMENT") = kByElement;
 
   // An exit handler in Python cannot set the status without skipping the other handlers.

@@ -1,4 +1,4 @@
-// The scans, for the callers that name their own faults: watch() and parallel.gather.
+// The scan of values, for parallel.gather, which names its own faults.
 #include "torch/kernels.h"
 #include "torch/python/bindings.h"
 #include "torch/spec.h"
@@ -48,26 +48,8 @@ void scan_values(const Tensor& values, const CheckConfig& check, const std::stri
   ops::kernels::scan_values(materialized(values), check, operands);
 }
 
-py::object probe_now(const Tensor& values) {
-  std::optional<Fault> fault;
-  {
-    const py::gil_scoped_release released;
-    fault = ops::kernels::probe_now(materialized(values));
-  }
-  return fault ? py::object(to_python(*fault)) : py::none();
-}
-
-const char* queue_probe(const Tensor& values, const std::string& operands) {
-  constexpr const char* kOutcomes[] = {"queued", "capturing", "out of slots"};
-  return kOutcomes[static_cast<int>(ops::kernels::queue_probe(materialized(values), operands))];
-}
-
 }  // namespace
 
-void bind_scans(py::module_& module) {
-  def_call(module, "scan_values", scan_values);
-  def_call(module, "queue_probe", queue_probe);
-  module.def("probe_now", &probe_now);
-}
+void bind_scans(py::module_& module) { def_call(module, "scan_values", scan_values); }
 
 }  // namespace safeops::python

@@ -40,7 +40,8 @@ class _Loader:
         self._loader.exec_module(module)
         if module.__name__ == "safeops":
             sys.meta_path.remove(_FINDER)
-            importlib.import_module("safeops._run").guard_this_process(_REQUEST["options"], _REQUEST["eager"])
+            run = importlib.import_module("safeops._run")
+            run.guard_this_process(_REQUEST["options"], _REQUEST["eager"], _REQUEST.get("watch", False))
         elif "safeops" not in sys.modules:  # if it is there, it is what imported torch
             try:
                 importlib.import_module("safeops")

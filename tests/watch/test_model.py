@@ -1,10 +1,11 @@
-"""watch() names the birthplace of a NaN or an infinity, once, and nothing else."""
+"""watch(model) names the birthplace of a NaN or an infinity, once, and nothing else."""
 
 import copy
 import dataclasses
 import gc
 import math
 import pickle
+import re
 import weakref
 from collections import OrderedDict
 
@@ -14,9 +15,9 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import safeops
-from safeops._faults import deferred
 from safeops._native import library
-from safeops._watch import block, probes, records
+from safeops._watch import model as watched_model
+from safeops._watch import records, session
 from tests.simulator.device import WAITS_AND_COPIES
 from tests.support import INF, NAN, assert_equal, fields, next_line, on_another_thread, pending, run_script
 
@@ -167,17 +168,20 @@ def test_born_in_a_function_that_writes_over_its_gradient(device):
         backward = staticmethod(lambda _, gradient: gradient.mul_(INF))
 
     fault = only_fault(around(Apply(lambda _, x: Overwrite.apply(x)), device), batch(device))
-    assert "born in the backward of block.middle, in OverwriteBackward" in str(fault)
+    assert ("born in the backward of block.middle" in str(fault), fault.origin.op, fault.hints) == (
+        True,
+        "Overwrite",
+        (),
+    )
 
 
-def test_a_gradient_penalty_is_named_as_a_possible_source(device):
+def test_a_gradient_penalty_is_named(device):
     x = batch(device).requires_grad_()
 
     def penalty(output):
         return (0 * torch.autograd.grad(output.sum(), x, create_graph=True)[0]).square().sum().sqrt()
 
-    text = str(only_fault(nn.Linear(4, 4).to(device), x, loss=penalty))
-    assert ("create_graph=True" in text, "were finite" in text) == (True, False)
+    assert only_fault(nn.Linear(4, 4).to(device), x, loss=penalty).origin.op == "sqrt"
 
 
 def test_submodules_that_are_called_directly(device):
@@ -257,7 +261,7 @@ def test_masks(device):
     causal[2] = True
     fault = only_fault(around(masked_softmax(causal), device), batch(device))
     assert fields(fault, "module", "position") == ("block.middle.softmax", (2, 0))
-    assert "-inf, from block.middle.mask" in str(fault)
+    assert re.search("given -inf from masked_fill, .* in block.middle.mask", str(fault))
 
 
 @pytest.mark.parametrize("value", [NAN, INF])
@@ -422,7 +426,7 @@ def test_a_scaler(device):
 
     assert train(around(nn.Tanh(), device), 12) < 2.0**16  # so it did overflow
     for middle, steps, told, phase in [
-        (nn.Tanh(), 1, False, "backward"),
+        (spoils(), 1, False, "forward"),
         (spoils(), 1, True, "forward"),
         (spoils_gradient(), 41, True, "backward"),  # no scale helps
     ]:
@@ -435,8 +439,8 @@ def test_the_scaler_of_an_inner_block(device):
     model, scaler = nn.Linear(4, 4).to(device), torch.amp.GradScaler(device)
     with safeops.watch(model):
         with safeops.watch(model, scaler=scaler):
-            (INF * model(batch(device))).sum().backward()
-        (INF * model(batch(device))).sum().backward()
+            (0 * model(batch(device))).sqrt().sum().backward()
+        (0 * model(batch(device))).sqrt().sum().backward()
         assert fields(pending(), "phase", "repeats") == ("backward", 0)
 
 
@@ -453,7 +457,7 @@ def test_it_changes_nothing_and_leaves_nothing(device):
     assert_equal([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
     assert hooks_of(model) == []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probes.Prober, "probe", lambda *_: pytest.fail("a node kept its hook"))
+        patch.setattr(watched_model.WatchedModel, "sight", lambda *_: pytest.fail("a node kept its hook"))
         late.backward(torch.full_like(late, NAN))
 
 
@@ -470,16 +474,17 @@ def test_it_keeps_no_activation(device):
 
 
 def test_a_long_block_does_not_grow(device):
-    model = around(nn.Tanh(), device)
+    model = around(masked_softmax(torch.eye(3, 4, dtype=torch.bool)), device)  # its -inf is remembered
 
     def records_after(steps):
         for _ in range(steps):
             model(batch(device)).sum().backward()
+        model(batch(device))
         gc.collect()
         return sum(type(each) is records.ModuleCall and each.module.module() is model for each in gc.get_objects())
 
     with pytest.MonkeyPatch.context() as patch, safeops.watch(model):
-        patch.setattr(block, "_MOST_PASSES", 2)
+        patch.setattr(session, "_MOST_PASSES", 2)
         assert 0 < records_after(12) <= 3
 
 
@@ -519,25 +524,31 @@ def test_bad_arguments():
 
 
 @pytest.mark.simulator
-def test_a_step_waits_once_however_deep_the_model(sim):
+@pytest.mark.parametrize("is_given", [False, True])
+def test_only_the_step_waits_however_deep_the_model(sim, is_given):
     def waits_of(function):
         before = sum(sim.counts(*WAITS_AND_COPIES).values())
         function()
         return sum(sim.counts(*WAITS_AND_COPIES).values()) - before
 
-    model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(20)])
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with safeops.watch(model):
-        assert waits_of(lambda: model(batch("cpu")).sum().backward()) == 0
-        assert waits_of(optimizer.step) == waits_of(deferred.wait) > 0
+    def waits_at(depth):
+        model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(depth)])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with safeops.watch(model if is_given else None):
+            assert waits_of(lambda: model(batch("cpu")).sum().backward()) == 0
+            return waits_of(optimizer.step)
+
+    assert waits_at(20) == waits_at(1) > 0
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("limit", ["_MOST_IN_FLIGHT", "slots"])
-def test_more_probes_than_slots(sim, monkeypatch, limit):
-    library.reset_slots(slots=7) if limit == "slots" else monkeypatch.setattr(probes, limit, 7)
+def test_more_censuses_than_slots(sim):
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(9)], spoils_gradient(), nn.Linear(4, 4))
-    assert fields(only_fault(model, batch("cpu")), "module", "position") == ("9", (1, 2))
+    library.set_census_slots(7)
+    try:
+        assert fields(only_fault(model, batch("cpu")), "module", "position") == ("9", (1, 2))
+    finally:
+        library.set_census_slots()
 
 
 def train_gpt2(model, device):
@@ -548,7 +559,7 @@ def train_gpt2(model, device):
         loss = model(input_ids=ids, attention_mask=mask, labels=ids).loss
         loss.backward()
     assert math.isfinite(loss.item()) == (not faults)
-    assert all("modeling_gpt2" in fault.call_site.filename and "test_watch.py" in str(fault) for fault in faults)
+    assert all("modeling_gpt2" in fault.call_site.filename and "test_model.py" in str(fault) for fault in faults)
     return [fields(fault, "module", "argument", "position") for fault in faults]
 
 

@@ -1,0 +1,130 @@
+// Python's handle on the tape of watch(). safeops/_watch/tape.py names the fields of what it returns.
+#include <torch/csrc/DynamicTypes.h>
+
+#include "torch/python/bindings.h"
+#include "torch/spec.h"
+#include "torch/watch/observer.h"
+#include "torch/watch/running_op.h"
+
+namespace safeops::python {
+namespace {
+
+using namespace watch;
+
+py::handle watched_place, watched_module_call;
+
+py::object as_python(const CallPtr& call) {
+  if (!call) return py::none();
+  constexpr const char* kKinds[] = {"op", "function", "unwritten", "collective"};
+  return py::make_tuple(call->op.view(), kKinds[call->kind], py::bytes(call->place.view()),
+                        call->node ? py::object(py::str(call->node_name)) : py::none(),
+                        py::tuple(py::cast(at::IntArrayRef(call->input_shape).vec())), call->sequence_number);
+}
+
+py::tuple as_python(const Description& tensor) {
+  return py::make_tuple(py::tuple(py::cast(at::IntArrayRef(tensor.shape).vec())),
+                        py::handle(reinterpret_cast<PyObject*>(torch::getTHPDtype(tensor.dtype))), tensor.device,
+                        reinterpret_cast<uintptr_t>(tensor.region.storage), tensor.region.begin, tensor.region.end);
+}
+
+py::object as_python(const BirthPtr& birth) {
+  if (!birth) return py::none();
+  return py::make_tuple(as_python(birth->call), birth->is_foreign, birth->is_constant(), static_cast<int>(birth->kind),
+                        as_python(birth->tensor), birth->count, birth->position, py::tuple(py::cast(birth->operands)),
+                        as_python(birth->infinity), as_python(birth->earlier), as_python(birth->forward),
+                        birth->is_second_derivative);
+}
+
+// For each kind that it holds: that kind, the count, the first position, the element's parts if complex, and the birth.
+py::list findings_of(const Value& value) {
+  py::list findings;
+  for (int kind = 0; value.is_resolved && kind < kNonFiniteKinds; ++kind) {
+    const Census::Kind& found = value.census.kinds[kind];
+    if (found.count == 0) continue;
+    const bool is_complex = at::isComplexType(value.tensor.dtype);
+    findings.append(
+        py::make_tuple(kind, found.count, found.first(),
+                       is_complex ? py::object(py::make_tuple(found.operand(0), found.operand(1))) : py::none(),
+                       as_python(value.births[kind])));
+  }
+  return findings;
+}
+
+ValuePtr look_at(const Tensor& tensor, bool distrusts_host) {
+  const Unobserved unobserved;
+  const Tensor floats = floats_of(tensor);
+  return floats.defined() ? look(floats, {true, distrusts_host}, [] { return call_here({}, Call::kOp); }) : nullptr;
+}
+
+// Each of `written` has been updated from what it held `before`, and from one of `given`.
+std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tensor>& written,
+                                  const std::vector<ValuePtr>& before, const std::vector<ValuePtr>& given) {
+  const Unobserved unobserved;
+  std::vector<ValuePtr> values;
+  CallPtr call;
+  for (size_t i = 0; i < written.size(); ++i) {
+    const Tensor floats = floats_of(written[i]);
+    values.push_back(!floats.defined() ? nullptr : record(floats, {}, [&](Value& value) {
+      value.call = call = call ? call : call_here(Text(op), Call::kOp);
+      value.inputs = {before.at(i), given.at(i)};
+    }));
+  }
+  return values;
+}
+
+}  // namespace
+
+void bind_watch(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Value, ValuePtr>(module, "Value", py::module_local())
+      .def("is_clean", &Value::is_clean)
+      .def("is_resolved", [](const Value& value) { return value.is_resolved.load(); })
+      .def("tensor", [](const Value& value) { return as_python(value.tensor); })
+      .def("findings", &findings_of);
+  module.def("start_observing", [](py::object place, py::object module_call) {
+    if (!watched_place) watched_place = place.release(), watched_module_call = module_call.release();
+    start_observing();
+  });
+  module.def("stop_observing", [] { stop_observing(), clear_tape(); });
+  module.def("look", &look_at, py::arg("tensor"), py::arg("distrusts_host") = false, without_gil);
+  module.def(
+      "look_at_each",
+      [](const std::vector<std::optional<Tensor>>& tensors) {
+        std::vector<ValuePtr> values;
+        for (const auto& tensor : tensors) values.push_back(tensor ? look_at(*tensor, false) : nullptr);
+        return values;
+      },
+      without_gil);
+  module.def("record_step", &record_step, without_gil);
+  module.def("exchange_stepping", &exchange_stepping);
+  module.def("take_gradients", [] {
+    py::list taken;
+    for (const Gradient& gradient : take_gradients())
+      taken.append(py::make_tuple(gradient.value, as_python(gradient.leaf)));
+    return taken;
+  });
+  module.def("settle_tape", &settle, without_gil);
+  module.def("set_census_slots", &set_census_slots, py::arg("slots") = kCensusSlots);
+}
+
+}  // namespace safeops::python
+
+namespace safeops::ops::interpreter {
+
+bool knows_this_thread() { return Py_IsInitialized() && PyGILState_GetThisThreadState() != nullptr; }
+
+// Torch drops what a RecordFunction callback throws, so an interrupt is made to arrive again.
+Text place_of_watched_call() {
+  namespace py = pybind11;
+  if (!knows_this_thread()) return {};
+  const py::gil_scoped_acquire gil;
+  if (PyEval_GetFrame() == nullptr) return {};
+  try {
+    return python::locate_with_cache(python::watched_place, python::watched_module_call, {}, -1);
+  } catch (py::error_already_set& error) {
+    error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt() : error.discard_as_unraisable("safeops.watch");
+  }
+  return {};
+}
+
+}  // namespace safeops::ops::interpreter

@@ -1,0 +1,168 @@
+#include "torch/watch/observer.h"
+
+#include <ATen/Parallel.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include "runtime/fork_safe_mutex.h"
+#include "torch/guard/state.h"
+#include "torch/spec.h"
+#include "torch/watch/nodes.h"
+#include "torch/watch/running_op.h"
+
+namespace safeops::watch {
+namespace {
+
+struct Thread {
+  bool is_busy = false;  // with an op, or with our own work
+  RunningOp* op = nullptr;
+  const RunningFunction* function = nullptr;
+  std::optional<int64_t> skipped_in_step;
+};
+thread_local Thread thread;
+
+struct Observed : at::ObserverContext {
+  virtual void end(const at::RecordFunction&) {}
+};
+
+class ObservedOp final : public Observed {
+ public:
+  ObservedOp(const Signature& signature, const at::RecordFunction& record)
+      : op_(signature, record.inputs(), thread.function) {
+    if (op_.is_rewritten()) return;
+    {
+      const Unobserved unobserved;
+      op_.look_at_what_it_will_write();
+    }
+    thread.is_busy = true;
+    thread.op = &op_;
+  }
+
+  void end(const at::RecordFunction& record) override {
+    thread.is_busy = false;
+    thread.op = nullptr;
+    if (std::uncaught_exceptions() > exceptions_) return;
+    const Unobserved unobserved;
+    op_.finish(record.outputs());
+  }
+
+ private:
+  RunningOp op_;
+  const int exceptions_ = std::uncaught_exceptions();
+};
+
+class ObservedFunction final : public Observed {
+ public:
+  ObservedFunction(std::string name, const at::RecordFunction& record) : function_{Text(std::move(name)), {}} {
+    for (const c10::IValue& input : record.inputs()) {
+      if (input.isTensor()) function_.inputs.push_back(input.toTensor());
+    }
+    outer_ = std::exchange(thread.function, &function_);
+  }
+
+  void end(const at::RecordFunction&) override { thread.function = outer_; }
+
+ private:
+  RunningFunction function_;
+  const RunningFunction* outer_;
+};
+
+std::vector<Gradient>& gradients = *new std::vector<Gradient>;
+
+// It ends before the hooks in which DDP and FSDP mix the gradient with other ranks'.
+class ObservedAccumulation final : public Observed {
+ public:
+  explicit ObservedAccumulation(const Tensor& leaf) : leaf_(leaf) {}
+
+  void end(const at::RecordFunction&) override {
+    const Unobserved unobserved;
+    const Tensor floats = floats_of(leaf_.grad()), own = floats_of(leaf_);
+    if (!floats.defined() || !own.defined()) return;
+    ValuePtr value = look(floats, {.needs_positions = true}, [] { return call_here("backward", Call::kOp); });
+    if (!value) return;
+    const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
+    gradients.push_back({std::move(value), Description(own)});
+  }
+
+ private:
+  const Tensor& leaf_;
+};
+
+std::unique_ptr<at::ObserverContext> start_node(const at::RecordFunction& record) {
+  const std::string_view name = record.name();
+  const auto node = name.starts_with("autograd::engine") ? nullptr : torch::autograd::get_current_node();
+  if (!node) return nullptr;
+  if (const auto* accumulation = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get())) {
+    // The leaves of a reentrant checkpoint are activations.
+    const bool is_a_leaf_to_keep = !thread.function || thread.function->name.view() != "CheckpointFunctionBackward";
+    return is_a_leaf_to_keep ? std::make_unique<ObservedAccumulation>(accumulation->variable) : nullptr;
+  }
+  // The names of torch's own nodes end in a digit.
+  return name.ends_with("Backward") ? std::make_unique<ObservedFunction>(std::string(name), record) : nullptr;
+}
+
+std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
+  if (thread.is_busy || record.scope() == at::RecordScope::USER_SCOPE) return nullptr;
+  if (record.scope() == at::RecordScope::BACKWARD_FUNCTION) return start_node(record);
+  if (thread.skipped_in_step && !c10::GradMode::is_enabled() && !guard::in_backward()) {
+    ++*thread.skipped_in_step;
+    return nullptr;
+  }
+  // The threads of a kernel, or of a process group, run the parts of some other op.
+  if (at::in_parallel_region() || !ops::interpreter::knows_this_thread()) return nullptr;
+  if (const Signature* signature = signature_of(record)) {
+    if (signature->changes_only_metadata) return nullptr;
+    return std::make_unique<ObservedOp>(*signature, record);
+  }
+  if (record.seqNr() < 0) return nullptr;
+  {
+    const Unobserved unobserved;
+    note_nodes(record.seqNr(), record.seqNr() + 1, call_here(Text(std::string(record.name())), Call::kFunction));
+  }
+  return std::make_unique<ObservedFunction>(record.name(), record);
+}
+
+void end(const at::RecordFunction& record, at::ObserverContext* context) {
+  if (context) return static_cast<Observed*>(context)->end(record);
+  if (thread.op) {
+    for (const c10::IValue& result : record.outputs()) thread.op->note_intermediate(result);
+  }
+  // Python's hook does not run after a step that raised.
+  if (record.scope() == at::RecordScope::USER_SCOPE && std::string_view(record.name()).starts_with("Optimizer.step#")) {
+    thread.skipped_in_step.reset();
+  }
+}
+
+at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
+
+}  // namespace
+
+void start_observing() {
+  using Scope = at::RecordScope;
+  if (callback != at::INVALID_CALLBACK_HANDLE) return;
+  callback = at::addGlobalCallback(at::RecordFunctionCallback(start, end)
+                                       .needsInputs(true)
+                                       .needsOutputs(true)
+                                       .scopes({Scope::FUNCTION, Scope::BACKWARD_FUNCTION, Scope::USER_SCOPE}));
+}
+
+void stop_observing() {
+  if (callback == at::INVALID_CALLBACK_HANDLE) return;
+  at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
+  thread.skipped_in_step.reset();
+  take_gradients();
+  forget_nodes();
+}
+
+std::optional<int64_t> exchange_stepping(std::optional<int64_t> skipped_ops) {
+  return std::exchange(thread.skipped_in_step, skipped_ops);
+}
+
+std::vector<Gradient> take_gradients() {
+  const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
+  return std::exchange(gradients, {});
+}
+
+Unobserved::Unobserved() : was_busy_(std::exchange(thread.is_busy, true)) {}
+Unobserved::~Unobserved() { thread.is_busy = was_busy_; }
+
+}  // namespace safeops::watch

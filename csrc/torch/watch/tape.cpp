@@ -1,0 +1,235 @@
+#include "torch/watch/tape.h"
+
+#include <map>
+
+#include "runtime/fork_safe_mutex.h"
+#include "torch/kernels.h"
+#include "torch/tracking.h"
+
+namespace safeops::watch {
+namespace {
+
+namespace kernels = ops::kernels;
+
+constexpr size_t kMostWrites = 8;
+constexpr size_t kFewestToSweep = 512;
+
+struct Write {
+  Region region;
+  ValuePtr value;
+};
+
+struct Memory {
+  WeakStorage storage{c10::intrusive_ptr<c10::StorageImpl>()};
+  c10::SmallVector<Write, 1> writes;  // oldest first
+};
+
+bool is_resolved(const ValuePtr& value) { return value->is_resolved; }
+
+class Tape {
+ public:
+  void write(const Tensor& floats, const Region& region, ValuePtr value) {
+    if (memories_.size() >= sweep_at_) sweep();
+    Memory& memory = memories_[region.storage];
+    if (memory.writes.empty()) memory.storage = floats.storage().getWeakStorageImpl();
+    auto& writes = memory.writes;
+    const auto is_gone = [&](const Write& old) { return region.covers(old.region); };
+    writes.erase(std::remove_if(writes.begin(), writes.end(), is_gone), writes.end());
+    if (writes.size() == kMostWrites) merge_oldest(floats, writes);
+    writes.push_back({region, std::move(value)});
+  }
+
+  // Appends the Values that may show in `region`, newest first. Returns whether all of it is accounted for.
+  bool read(const Region& region, c10::SmallVectorImpl<ValuePtr>& values) const {
+    const auto found = memories_.find(region.storage);
+    if (found == memories_.end()) return false;
+    for (auto write = found->second.writes.rbegin(); write != found->second.writes.rend(); ++write) {
+      if (!write->region.overlaps(region)) continue;
+      const bool is_clean = !write->value || write->value->is_clean();
+      if (!is_clean || !write->region.covers(region)) values.push_back(is_clean ? nullptr : write->value);
+      if (write->region.covers(region)) return true;
+    }
+    return false;
+  }
+
+  void forget(const Region& region) { memories_.erase(region.storage); }
+
+  // With a job, its census has yet to be taken. False during the capture of a graph, whose replays we do not see.
+  bool add(const ValuePtr& value, const CensusJob* job, int device) {
+    if (std::ssize(unresolved_) >= slots && !settle()) return false;
+    if (job) {
+      if (!runtime::queue_census(*job, device, in_flight_[device])) return false;
+      value->device = device;
+      value->slot = in_flight_[device]++;
+    }
+    push(value);
+    return true;
+  }
+
+  bool settle() {
+    for (const auto& [device, count] : in_flight_) {
+      if (count > 0 && runtime::is_capturing(device)) return false;
+    }
+    // Taken first: if a device fails, what is left must not be read against a later launch's slot.
+    const std::vector<ValuePtr> values = std::exchange(unresolved_, {});
+    std::map<int, std::vector<Census>> censuses;
+    for (const auto& [device, count] : std::exchange(in_flight_, {})) {
+      if (count > 0) censuses[device] = runtime::read_censuses(device, count);
+    }
+    for (const ValuePtr& value : values) {
+      if (value->slot >= 0) value->census = censuses.at(value->device).at(value->slot);
+      value->resolve();
+    }
+    return true;
+  }
+
+  void clear() {
+    memories_ = {};
+    in_flight_.clear();
+    for (const ValuePtr& value : std::exchange(unresolved_, {})) value->inputs.clear(), value->operands.clear();
+  }
+
+  int slots = kCensusSlots;
+
+ private:
+  void push(const ValuePtr& value) {
+    auto& inputs = value->inputs;
+    inputs.erase(std::remove(inputs.begin(), inputs.end(), nullptr), inputs.end());
+    const bool is_ready = value->slot < 0 && std::all_of(inputs.begin(), inputs.end(), is_resolved);
+    is_ready ? value->resolve() : unresolved_.push_back(value);
+  }
+
+  // A buffer that is filled a slice at a time would otherwise keep a Value for each.
+  void merge_oldest(const Tensor& floats, c10::SmallVectorImpl<Write>& writes) {
+    const Write older = std::move(writes[0]);
+    writes.erase(writes.begin());
+    Write& newer = writes[0];
+    Region& region = newer.region;
+    region.is_dense =
+        older.region.covers(region) || (region.is_dense && older.region.is_dense && older.region.end == region.begin);
+    region.begin = std::min(region.begin, older.region.begin);
+    region.end = std::max(region.end, older.region.end);
+    if (!older.value && !newer.value) return;
+    const auto merged = std::make_shared<Value>(Value::kUnread, floats);
+    merged->inputs = {newer.value, older.value};
+    for (const ValuePtr& input : merged->inputs) {
+      if (input && input->kind == Value::kUnread && !merged->call) merged->call = input->call;
+    }
+    push(merged);
+    newer.value = merged;
+  }
+
+  void sweep() {
+    for (auto each = memories_.begin(); each != memories_.end();) {
+      each = each->second.storage.expired() ? memories_.erase(each) : std::next(each);
+    }
+    sweep_at_ = std::max(kFewestToSweep, 2 * memories_.size());
+  }
+
+  std::unordered_map<const c10::StorageImpl*, Memory> memories_;
+  size_t sweep_at_ = kFewestToSweep;
+  std::vector<ValuePtr> unresolved_;  // each after its inputs
+  std::map<int, int> in_flight_;      // by device
+};
+
+Tape& the_tape = *new Tape;  // never freed: a daemon thread may be inside an op during exit
+
+template <class Body>
+auto with_tape(const Body& body) {
+  const std::lock_guard lock(runtime::fork_safe_mutex<Tape>());
+  return body(the_tape);
+}
+
+bool has_no_wait(const Tensor& floats) { return floats.is_cpu() && !runtime::is_simulating(); }
+
+bool plan_for(const Tensor& floats, c10::ArrayRef<Tensor> sampled, CensusJob& job) {
+  CensusOperand operands[kMostOperands];
+  for (size_t i = 0; i < sampled.size(); ++i)
+    operands[i] = {kernels::view_of(sampled[i]), kernels::dtype_of(sampled[i])};
+  return plan_census(kernels::view_of(floats), kernels::dtype_of(floats), operands, sampled.size(), job);
+}
+
+// Null if the host sees that it is finite, or if it cannot be read.
+ValuePtr with_census(Value::Kind kind, const Tensor& floats, c10::ArrayRef<Tensor> sampled, Describe describe) {
+  CensusJob job;
+  if (!plan_for(floats, sampled, job)) return nullptr;
+  const bool is_on_host = has_no_wait(floats);
+  const Census census = is_on_host ? runtime::take_census(job) : Census{};
+  if (is_on_host && census.is_clean()) return nullptr;
+  const auto value = std::make_shared<Value>(kind, floats);
+  value->census = census;
+  describe(*value);
+  const int device = runtime::device_to_run_on(kernels::device_number(floats));
+  return with_tape([&](Tape& tape) { return tape.add(value, is_on_host ? nullptr : &job, device); }) ? value : nullptr;
+}
+
+bool is_of(const Value& value, const Tensor& floats, const Region& region, Look how) {
+  const Description& own = value.tensor;
+  const bool is_same_memory =
+      own.region.covers(region) && region.covers(own.region) && own.dtype == floats.scalar_type();
+  const bool is_same_view = own.is_contiguous && floats.is_contiguous() && floats.sizes() == own.shape;
+  return value.kind != Value::kUnread && is_same_memory && (is_same_view || !how.needs_positions);
+}
+
+}  // namespace
+
+Tensor floats_of(const Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  if (!tensor.defined() || float_format(kernels::dtype_of(tensor)).bits == 0) return {};
+  const c10::DispatchKeySet keys = tensor.key_set() - c10::DispatchKeySet({Key::Conjugate, Key::Negative});
+  if (ops::has_plain_keys(keys)) {
+    // FSDP frees a parameter's storage between uses.
+    const bool has_memory = tensor.numel() > 0 && Region(tensor).end <= static_cast<int64_t>(tensor.storage().nbytes());
+    return has_memory ? tensor : Tensor();
+  }
+  const bool has_values = tensor.is_nested() || (tensor.layout() != at::kStrided && !tensor.is_mkldnn());
+  if (!has_values || keys.has_any(c10::python_ks) || keys.has_any(c10::functorch_transforms_ks)) return {};
+  const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  return floats_of(tensor.is_sparse() ? tensor._values() : tensor.values());
+}
+
+ValuePtr record(const Tensor& floats, c10::ArrayRef<Tensor> sampled, Describe describe) {
+  ValuePtr value = with_census(Value::kResult, floats, sampled, describe);
+  with_tape([&](Tape& tape) { tape.write(floats, Region(floats), value); });
+  return value;
+}
+
+void record_unread(const Tensor& floats, Describe describe) {
+  const auto value = std::make_shared<Value>(Value::kUnread, floats);
+  describe(*value);
+  with_tape([&](Tape& tape) {
+    tape.add(value, nullptr, 0) ? tape.write(floats, value->tensor.region, value) : tape.forget(value->tensor.region);
+  });
+}
+
+bool is_on_tape(const Tensor& floats) {
+  c10::SmallVector<ValuePtr, 3> writers;
+  return with_tape([&](Tape& tape) { return tape.read(Region(floats), writers); });
+}
+
+ValuePtr look(const Tensor& floats, Look how, c10::function_ref<CallPtr()> reader) {
+  const Region region(floats);
+  c10::SmallVector<ValuePtr, 3> writers;
+  const bool is_known = with_tape([&](Tape& tape) { return tape.read(region, writers); });
+  if (is_known && !(how.distrusts_host && floats.is_cpu())) {
+    if (std::all_of(writers.begin(), writers.end(), std::logical_not())) return nullptr;
+    if (writers.size() == 1 && is_of(*writers[0], floats, region, how)) return writers[0];
+  }
+  const ValuePtr value = with_census(Value::kLook, floats, {}, [&](Value& looked) {
+    looked.inputs = writers;
+    looked.call = reader();
+  });
+  // So that the next look finds the same Birth, and on a GPU needs no census.
+  if (value && (region.is_dense || writers.empty())) with_tape([&](Tape& tape) { tape.write(floats, region, value); });
+  return value;
+}
+
+bool settle() { return with_tape(std::mem_fn(&Tape::settle)); }
+
+void clear_tape() { with_tape(std::mem_fn(&Tape::clear)); }
+
+void set_census_slots(int slots) {
+  with_tape([&](Tape& tape) { tape.slots = std::clamp(slots, 1, kCensusSlots); });
+}
+
+}  // namespace safeops::watch

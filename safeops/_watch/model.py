@@ -1,0 +1,81 @@
+"""The hooks of `watch(model)`, and what they have seen at the boundaries of its modules."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Module
+
+from safeops import _torch_internals
+from safeops._watch import tape
+from safeops._watch.backward import GradientRecorder
+from safeops._watch.forward import ForwardRecorder
+from safeops._watch.records import Label, ModuleCall, Side, Sighting, Sink
+
+if TYPE_CHECKING:
+    from safeops._watch.session import Session
+
+
+class Hook:
+    """A copy or a pickle of the model gets one that does nothing."""
+
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> None:
+        if not is_compiling() and self._function and not _torch_internals.is_jit_tracing():
+            self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()
+
+
+class WatchedModel:
+    def __init__(self, model: Module, session: Session) -> None:
+        self.model, self.session = model, session
+        self.labels = {module: _label(path, module, model) for path, module in model.named_modules()}
+        self.label = self.labels[model]
+        self.sightings: list[Sighting] = []
+        self.last_pass = -1  # as the backward passes that had ended by then
+
+    def open(self, stack: contextlib.ExitStack) -> None:
+        gradients = GradientRecorder(self)
+        stack.callback(gradients.close)
+        forward = ForwardRecorder(self, gradients)
+        leave = Hook(forward.leave)
+        for module, label in self.labels.items():
+            if isinstance(module, torch.jit.ScriptModule):  # takes no hooks, so it counts as its caller's code
+                continue
+            # Innermost on both sides, where FSDP has the parameters gathered.
+            enter = Hook(functools.partial(forward.enter, label))
+            stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(leave, prepend=True, always_call=True))
+
+    def begin_pass(self) -> None:
+        self.session.begin_pass()
+        self.last_pass = self.session.backward_passes
+
+    def sight(self, call: ModuleCall, side: Side, tensors: Sequence[tuple[str, Tensor]], time: int) -> list[Sighting]:
+        is_from_outside = side is Side.PARAMETER or (side is Side.INPUT and call.parent is None)
+        sightings = []
+        for name, tensor in tensors:
+            if value := tape.look(tensor, distrusts_host=is_from_outside):
+                sightings.append(Sighting(time, side, call, name, value))
+        self.sightings += sightings
+        return sightings
+
+    def suspect(self, sink: Sink, sightings: list[Sighting]) -> None:
+        for sighting in sightings:
+            self.session.suspect(sink, sighting.value, name=sighting.name, models=(self.label,))
+
+
+def _label(path: str, module: Module, model: Module) -> Label:
+    path = ".".join(part for part in path.split(".") if part not in _torch_internals.WRAPPER_ATTRIBUTES)
+    return Label(path, weakref.ref(module), type(model).__name__)
