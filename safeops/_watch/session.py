@@ -22,7 +22,7 @@ from safeops._faults.errors import SafeOpsError, add_note
 from safeops._native import library
 from safeops._watch import places, tape
 from safeops._watch.blame import Blame
-from safeops._watch.model import Hook, WatchedModel
+from safeops._watch.model import WatchedModel
 from safeops._watch.records import Sink, Suspect
 from safeops._watch.steps import StepRecorder
 
@@ -60,7 +60,7 @@ class Session:
         self.watches_all = True
         stack.callback(setattr, self, "watches_all", False)
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-        stack.enter_context(torch.nn.modules.module.register_module_forward_hook(Hook(self._see_output)))
+        stack.enter_context(torch.nn.modules.module.register_module_forward_hook(self._see_output))
 
     def suspect(self, sink: Sink, value: tape.Value, **details: Any) -> None:
         destination = library.destination_of_watch(library.on_fault)
@@ -131,7 +131,9 @@ class Session:
 
     def _see_output(self, module: Module, _: object, output: object) -> None:
         is_inference = not torch.is_grad_enabled()
-        if (module.training and not is_inference) or not place.is_in_one_module():
+        if module.training and not is_inference:
+            return
+        if torch.compiler.is_compiling() or _torch_internals.is_jit_tracing() or not place.is_in_one_module():
             return
         if _torch_internals.in_backward() or _torch_internals.is_replica(module):
             return

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from safeops._faults import optimizers
 from safeops._native import library
-from safeops._torch_internals import local_part
+from safeops._torch_internals import PLAIN_TYPES, local_part
 from safeops._watch import tape
 from safeops._watch.model import Hook
 from safeops._watch.records import Sink
@@ -61,7 +61,7 @@ class StepRecorder:
         self._begin(optimizer)
 
     def _begin(self, optimizer: Optimizer, *_: Any) -> None:
-        self._thread.before[optimizer] = library.look_at_each([local_part(each) for each in _parameters(optimizer)])
+        self._thread.before[optimizer] = library.look_at_each(_local_parts(_parameters(optimizer)))
         library.exchange_stepping(0)
 
     def _end(self, optimizer: Optimizer, *_: Any) -> None:
@@ -72,7 +72,7 @@ class StepRecorder:
         parameters, before = _parameters(optimizer), self._thread.before.pop(optimizer, None)
         if before is None or len(before) != len(parameters):  # it was a subclass's call of its base's step
             return
-        op, written = f"{type(optimizer).__name__}.step", [local_part(each) for each in parameters]
+        op, written = f"{type(optimizer).__name__}.step", _local_parts(parameters)
         for value in filter(None, library.record_step(op, written, before, _look_at_gradients(parameters))):
             self._session.suspect(Sink.PARAMETER, value, leaf=tape.memory_of(value), optimizer=weakref.ref(optimizer))
 
@@ -81,6 +81,10 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
 
 
+def _local_parts(tensors: list[Any]) -> list[Tensor]:
+    return [each if type(each) in PLAIN_TYPES else local_part(each) for each in tensors]
+
+
 def _look_at_gradients(parameters: list[Tensor]) -> list[tape.Value]:
-    values: list[tape.Value] = library.look_at_each([local_part(each.grad) for each in parameters])
+    values: list[tape.Value] = library.look_at_each(_local_parts([each.grad for each in parameters]))
     return values

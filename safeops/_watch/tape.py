@@ -16,7 +16,15 @@ from safeops._watch.places import WatchedPlace
 Value = Any  # a library.Value: what one tensor held at one moment. It is complete after the next wait
 _NUMBERS = (math.nan, math.inf, -math.inf)
 # These give a row of nothing but -inf a NaN, and are what masks are made for.
-SOFTMAXES = ("softmax", "log_softmax", "_softmax", "_log_softmax", "softmin", "scaled_dot_product_attention")
+SOFTMAXES = (
+    "softmax",
+    "log_softmax",
+    "_softmax",
+    "_log_softmax",
+    "softmin",
+    "scaled_dot_product_attention",
+    "cross_entropy_loss",
+)
 
 
 class Call(NamedTuple):

@@ -155,10 +155,26 @@ def test_a_nan_in_an_unused_part_of_a_tensor_takes_no_blame(device):
     assert only_fault(lambda: (weight * (x.log()[1:] - 1).sqrt()).sum().backward()).origin.op == "sqrt"
 
 
-def test_a_value_that_came_with_the_batch(device):
+def test_a_nan_that_only_reaches_a_gradient_through_what_an_op_saved(device):
+    def program():
+        scores = x + torch.tensor([[0.0], [-INF]], device=device)
+        F.cross_entropy(scores, labels(x, 0, 1), reduction="none")[0].backward()
+
+    x = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=device, requires_grad=True)
+    assert fields(only_fault(program).origin, "op", "phase") == ("cross_entropy", "forward")
+
+
+def test_the_profiler_still_sees_inside_an_op():
+    with safeops.watch(), torch.profiler.profile() as profile:
+        F.linear(torch.ones(2, 2), torch.ones(2, 2), torch.ones(2))
+    assert "aten::addmm" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("make", [torch.from_numpy, torch.tensor, lambda array: torch.tensor(array.tolist())])
+def test_a_value_that_came_with_the_batch(make, device):
     model = nn.Linear(2, 1).to(device)
     array = np.array([[1, 2], [3, NAN]], dtype=np.float32)
-    fault = only_fault(lambda: model(torch.from_numpy(array).to(device)).sum().backward())
+    fault = only_fault(lambda: model(make(array).to(device)).sum().backward())
     assert (fault.origin.op, fault.position, "came in with the batch" in str(fault)) == (None, (1, 1), True)
 
 

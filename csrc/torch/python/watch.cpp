@@ -11,6 +11,8 @@ namespace {
 
 using namespace watch;
 
+using Values = std::vector<std::optional<ValuePtr>>;  // pybind11 is slow to take None for a pointer
+
 py::handle watched_place, watched_module_call;
 
 py::object as_python(const CallPtr& call) {
@@ -57,8 +59,8 @@ ValuePtr look_at(const Tensor& tensor, bool distrusts_host) {
 }
 
 // Each of `written` has been updated from what it held `before`, and from one of `given`.
-std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tensor>& written,
-                                  const std::vector<ValuePtr>& before, const std::vector<ValuePtr>& given) {
+std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tensor>& written, const Values& before,
+                                  const Values& given) {
   const Unobserved unobserved;
   std::vector<ValuePtr> values;
   CallPtr call;
@@ -66,7 +68,7 @@ std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tenso
     const Tensor floats = floats_of(written[i]);
     values.push_back(!floats.defined() ? nullptr : record(floats, {}, [&](Value& value) {
       value.call = call = call ? call : call_here(Text(op), Call::kOp);
-      value.inputs = {before.at(i), given.at(i)};
+      value.inputs = {before.at(i).value_or(nullptr), given.at(i).value_or(nullptr)};
     }));
   }
   return values;

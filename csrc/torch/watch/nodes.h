@@ -5,8 +5,11 @@
 
 namespace safeops::watch {
 
-// This thread's nodes from `begin` up to `end`.
-void note_nodes(uint64_t begin, uint64_t end, CallPtr call);
+// The one whose derivative this thread is computing.
+std::optional<NodeId> running_node(std::string* name = nullptr);
+
+// The running call made this thread's nodes from `begin` up to `end`. Its place is found if it is not given.
+void note_nodes(uint64_t begin, uint64_t end, const Text& op, Call::Kind kind, Text place = {});
 // Null if it was made before the watch, or before the calls that are still remembered.
 CallPtr maker_of(NodeId node);
 void forget_nodes();

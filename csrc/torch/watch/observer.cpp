@@ -24,6 +24,21 @@ struct Observed : at::ObserverContext {
   virtual void end(const at::RecordFunction&) {}
 };
 
+// Torch would box the arguments of each op that this one calls. A profiler still has to see those.
+class Muted final : public Observed {
+ public:
+  explicit Muted(bool is_worth_it = true) : is_muted_(is_worth_it && !at::hasThreadLocalCallbacks()) {
+    if (is_muted_) at::enableRecordFunction(false);
+  }
+
+  void end(const at::RecordFunction&) override {
+    if (is_muted_) at::enableRecordFunction(true);
+  }
+
+ private:
+  const bool is_muted_;
+};
+
 class ObservedOp final : public Observed {
  public:
   ObservedOp(const Signature& signature, const at::RecordFunction& record)
@@ -35,11 +50,13 @@ class ObservedOp final : public Observed {
     }
     thread.is_busy = true;
     thread.op = &op_;
+    muted_.emplace(!signature.is_view && !op_.saves_for_backward());
   }
 
   void end(const at::RecordFunction& record) override {
     thread.is_busy = false;
     thread.op = nullptr;
+    if (muted_) muted_->end(record);
     if (std::uncaught_exceptions() > exceptions_) return;
     const Unobserved unobserved;
     op_.finish(record.outputs());
@@ -47,6 +64,7 @@ class ObservedOp final : public Observed {
 
  private:
   RunningOp op_;
+  std::optional<Muted> muted_;
   const int exceptions_ = std::uncaught_exceptions();
 };
 
@@ -89,15 +107,17 @@ class ObservedAccumulation final : public Observed {
 
 std::unique_ptr<at::ObserverContext> start_node(const at::RecordFunction& record) {
   const std::string_view name = record.name();
-  const auto node = name.starts_with("autograd::engine") ? nullptr : torch::autograd::get_current_node();
-  if (!node) return nullptr;
-  if (const auto* accumulation = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get())) {
+  if (name == "torch::autograd::AccumulateGrad") {
+    const auto node = torch::autograd::get_current_node();
+    const auto* accumulation = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get());
+    if (!accumulation) return nullptr;
     // The leaves of a reentrant checkpoint are activations.
     const bool is_a_leaf_to_keep = !thread.function || thread.function->name.view() != "CheckpointFunctionBackward";
     return is_a_leaf_to_keep ? std::make_unique<ObservedAccumulation>(accumulation->variable) : nullptr;
   }
   // The names of torch's own nodes end in a digit.
-  return name.ends_with("Backward") ? std::make_unique<ObservedFunction>(std::string(name), record) : nullptr;
+  const bool is_function = name.ends_with("Backward") && !name.starts_with("autograd::engine");
+  return is_function ? std::make_unique<ObservedFunction>(std::string(name), record) : nullptr;
 }
 
 std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
@@ -105,7 +125,7 @@ std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
   if (record.scope() == at::RecordScope::BACKWARD_FUNCTION) return start_node(record);
   if (thread.skipped_in_step && !c10::GradMode::is_enabled() && !guard::in_backward()) {
     ++*thread.skipped_in_step;
-    return nullptr;
+    return std::make_unique<Muted>();
   }
   // The threads of a kernel, or of a process group, run the parts of some other op.
   if (at::in_parallel_region() || !ops::interpreter::knows_this_thread()) return nullptr;
@@ -116,7 +136,7 @@ std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
   if (record.seqNr() < 0) return nullptr;
   {
     const Unobserved unobserved;
-    note_nodes(record.seqNr(), record.seqNr() + 1, call_here(Text(std::string(record.name())), Call::kFunction));
+    note_nodes(record.seqNr(), record.seqNr() + 1, Text(std::string(record.name())), Call::kFunction);
   }
   return std::make_unique<ObservedFunction>(record.name(), record);
 }

@@ -2,9 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/SequenceNumber.h>
-#include <torch/csrc/autograd/function.h>
 
-#include "torch/guard/state.h"
 #include "torch/kernels.h"
 #include "torch/spec.h"
 #include "torch/tracking.h"
@@ -60,10 +58,7 @@ Tensor spanning(c10::intrusive_ptr<c10::StorageImpl> storage, at::ScalarType dty
 std::shared_ptr<Call> call_here(Text op, Call::Kind kind) {
   auto call = std::make_shared<Call>(Call{std::move(op), kind, ops::interpreter::place_of_watched_call()});
   call->sequence_number = runtime::sequence_number();
-  if (const auto node = torch::autograd::get_current_node(); node && !guard::is_recomputing()) {
-    call->node = NodeId{node->thread_id(), node->sequence_nr()};
-    call->node_name = node->name();
-  }
+  call->node = running_node(&call->node_name);
   return call;
 }
 
@@ -112,7 +107,9 @@ void RunningOp::finish(c10::ArrayRef<c10::IValue> results) {
     record_result(floats, element);
     written.push_back(floats.storage().unsafeGetStorageImpl());
   };
-  if (!is_rewritten_) {
+  if (signature_.is_handing_over && !is_rewritten_) {
+    if (const Tensor floats = floats_of(arguments_.at(0).tensor); floats.defined()) forget(floats);
+  } else if (!is_rewritten_) {
     for (Argument& argument : arguments_) {
       const bool is_written = argument.role == kUpdated || argument.role == kOverwritten;
       if (const Tensor floats = is_written ? floats_of(argument.tensor) : Tensor(); floats.defined()) {
@@ -129,13 +126,14 @@ void RunningOp::finish(c10::ArrayRef<c10::IValue> results) {
   for (const auto& [weak, dtype] : intermediates_) {
     auto storage = weak.lock();
     if (!storage || std::find(written.begin(), written.end(), storage.get()) != written.end()) continue;
-    if (const Tensor floats = floats_of(spanning(std::move(storage), dtype)); floats.defined()) {
+    if (const Tensor floats = floats_of(spanning(std::move(storage), dtype));
+        floats.defined() && !is_quickly_seen_to_be_finite(floats)) {
       record_unread(floats, [&](Value& value) { add_inputs(value, -1); });
     }
   }
   const bool can_make_one = !written.empty() || is_rewritten_ || signature_.has_summing_backward;
   if (const uint64_t end = at::sequence_number::peek(); can_make_one && end > first_node_) {
-    note_nodes(first_node_, end, call());
+    note_nodes(first_node_, end, signature_.op, signature_.kind, call_ ? call_->place : Text());
   }
 }
 

@@ -21,6 +21,7 @@ class RunningOp {
 
   // A subclass or a transform turns it into other ops, and those are the ones to watch.
   bool is_rewritten() const { return is_rewritten_; }
+  bool saves_for_backward() const { return saves_for_backward_; }
   // Before the op runs.
   void look_at_what_it_will_write();
   // Of an op that this one called. Autograd may save it, and backward would not know where it came from.

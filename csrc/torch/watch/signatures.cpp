@@ -47,8 +47,14 @@ Signature described(const c10::OperatorHandle& op) {
   signature.is_for_each = name.starts_with("_foreach_") || name.starts_with("_amp_foreach_");
   signature.changes_only_metadata =
       op.hasTag(at::Tag::inplace_view) || is_among(name, {"requires_grad_", "record_stream"});
+  const c10::AliasInfo* const alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  signature.is_view = alias && !alias->isWrite();
   signature.is_assignment = is_among(name, {"fill_", "copy_", "index_put_"});
   signature.has_summing_backward = name.starts_with("expand") || is_among(name, {"broadcast_to", "unfold"});
+  const bool may_copy = space != "aten" || op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  signature.is_handing_over = name == "lift_fresh";
+  signature.changes_only_metadata |=
+      signature.is_view && !may_copy && !signature.has_summing_backward && !signature.is_handing_over;
 
   const bool is_cast = is_among(name, {"to", "_to_copy", "type_as", "copy_"});
   const bool is_element_wise = is_cast || op.hasTag(at::Tag::pointwise);

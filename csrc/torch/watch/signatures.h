@@ -22,6 +22,8 @@ struct Signature {
   std::vector<size_t> operands{};  // of an element-wise op
   bool is_for_each = false;        // it pairs the elements of lists
   bool changes_only_metadata = false;
+  bool is_view = false;
+  bool is_handing_over = false;       // of what `torch.tensor` has filled by hand
   bool is_assignment = false;         // `x[i] = 1.5` gives it the number as a tensor
   bool has_summing_backward = false;  // though it is a view
 };

@@ -13,6 +13,8 @@ namespace kernels = ops::kernels;
 
 constexpr size_t kMostWrites = 8;
 constexpr size_t kFewestToSweep = 512;
+// On the host, a second census of this many elements costs less than remembering that they were finite.
+constexpr int64_t kMostToForget = 8192;
 
 struct Write {
   Region region;
@@ -26,9 +28,14 @@ struct Memory {
 
 bool is_resolved(const ValuePtr& value) { return value->is_resolved; }
 
+bool has_no_wait(const Tensor& floats) { return floats.is_cpu() && !runtime::is_simulating(); }
+
+bool is_small_and_on_host(const Tensor& floats) { return has_no_wait(floats) && floats.numel() <= kMostToForget; }
+
 class Tape {
  public:
   void write(const Tensor& floats, const Region& region, ValuePtr value) {
+    if (!value && is_small_and_on_host(floats) && !memories_.contains(region.storage)) return;
     if (memories_.size() >= sweep_at_) sweep();
     Memory& memory = memories_[region.storage];
     if (memory.writes.empty()) memory.storage = floats.storage().getWeakStorageImpl();
@@ -140,8 +147,6 @@ auto with_tape(const Body& body) {
   return body(the_tape);
 }
 
-bool has_no_wait(const Tensor& floats) { return floats.is_cpu() && !runtime::is_simulating(); }
-
 bool plan_for(const Tensor& floats, c10::ArrayRef<Tensor> sampled, CensusJob& job) {
   CensusOperand operands[kMostOperands];
   for (size_t i = 0; i < sampled.size(); ++i)
@@ -205,6 +210,15 @@ void record_unread(const Tensor& floats, Describe describe) {
 bool is_on_tape(const Tensor& floats) {
   c10::SmallVector<ValuePtr, 3> writers;
   return with_tape([&](Tape& tape) { return tape.read(Region(floats), writers); });
+}
+
+void forget(const Tensor& floats) {
+  with_tape([&](Tape& tape) { tape.forget(Region(floats)); });
+}
+
+bool is_quickly_seen_to_be_finite(const Tensor& floats) {
+  CensusJob job;
+  return is_small_and_on_host(floats) && plan_for(floats, {}, job) && runtime::take_census(job).is_clean();
 }
 
 ValuePtr look(const Tensor& floats, Look how, c10::function_ref<CallPtr()> reader) {

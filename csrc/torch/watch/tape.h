@@ -20,6 +20,8 @@ ValuePtr record(const Tensor& floats, c10::ArrayRef<Tensor> sampled, Describe de
 void record_unread(const Tensor& floats, Describe describe);
 
 bool is_on_tape(const Tensor& floats);
+void forget(const Tensor& floats);
+bool is_quickly_seen_to_be_finite(const Tensor& floats);
 
 struct Look {
   bool needs_positions = false;  // those in this very tensor, and not in another view of its memory
