@@ -34,6 +34,7 @@ SECTIONS = {
     "distilgpt2": ("distilgpt2", steps.distilgpt2, "a step under guard, watch and detect_anomaly; needs transformers"),
     "launch-bound": ("launch_bound", steps.launch_bound, "the same for a step of about 5 ms, made of tiny ops"),
     "generation": ("generation", guarded.generation, "a tiny GPT decoding token by token, under the guard"),
+    "loaders": ("loaders", guarded.loaders, "DataLoaders in batches of 32, whose samples the guard notes"),
     "compiled": (
         "compiled",
         guarded.compiled_step,

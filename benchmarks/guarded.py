@@ -19,6 +19,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from benchmarks.models import Decoder, small_gpt2
 from benchmarks.plan import Plan, Task, UnavailableError, WrongResultError
@@ -28,6 +29,7 @@ from benchmarks.workers import Workers
 GENERATION, COMPILED_STEP = "token-by-token generation", "a compiled GPT-2 step"
 
 _STARTS = 5
+_LOADED_SHAPE = (512, 128)
 _CALLS_A_TURN = 3  # the quickest counts: the first finds the processor's caches as the other process left them
 
 _prepared: dict[str, Timed] = {}  # in a worker
@@ -59,6 +61,36 @@ def compiled_step(plan: Plan, workers: Workers) -> Iterator[Task]:
 
     if plan.wants("guard", workload.name):
         yield Task(workload.name, run)
+
+
+def loaders(plan: Plan, workers: Workers) -> Iterator[Task]:
+    for name, build in [("a loader of token lists", _load_token_lists), ("a loader of ready tensors", _load_tensors)]:
+        if plan.wants("guard", name):
+            yield Task(name, partial(_time_workload, Workload(name, build, ("raise",), 60), plan, workers))
+
+
+class _TokenLists(Dataset[dict[str, Any]]):
+    def __init__(self) -> None:
+        self.rows = torch.randint(30_000, _LOADED_SHAPE).tolist()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, key: int) -> dict[str, Any]:
+        ids = torch.tensor(self.rows[key])
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "label": key % 2}
+
+
+def _load_token_lists(plan: Plan) -> Call:
+    loader = DataLoader(_TokenLists(), 32)
+    return lambda: torch.cat([batch["label"] for batch in loader])
+
+
+def _load_tensors(plan: Plan) -> Call:
+    """The cheapest loader that there is, where a fixed cost for each batch shows most."""
+    ids = torch.randint(30_000, _LOADED_SHAPE, device="cpu")
+    loader = DataLoader(TensorDataset(ids, ids[:, 0] % 2), 32)
+    return lambda: torch.cat([labels for _, labels in loader])
 
 
 def _generate(plan: Plan) -> Call:

@@ -46,6 +46,7 @@ def _blocks(report: Row) -> Iterator[str]:
         ("launch_bound", "A training step that is bound by launches", _steps),
         ("generation", "Token-by-token generation under the guard", _guarded),
         ("compiled", "A compiled GPT-2 training step under the guard", _guarded),
+        ("loaders", "Data loaders under the guard", _guarded),
         ("targets", "Targets", _targets),
     ]:
         if report[key]:
@@ -161,13 +162,20 @@ def _guarded(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         costs = row["cost_of_each_start"]
         spread = f"{len(costs)}, from {min(costs):.3f}x to {max(costs):.3f}x"
-        return [row["mode"], _time(row, "stock"), _time(row, "guard"), f"**{row['cost']:.3f}x**", spread]
+        return [
+            row["workload"],
+            row["mode"],
+            _time(row, "stock"),
+            _time(row, "guard"),
+            f"**{row['cost']:.3f}x**",
+            spread,
+        ]
 
     note = "Time over stock's in the same round, so lower is better: the median of each start of both processes, "
     note += "and then the median of those."
     if "backend" in rows[0]:
         note += f" The backend is `{rows[0]['backend']}`."
-    return f"{note}\n\n{_table(['Mode', 'Stock', 'Guard', 'Time', 'Starts'], map(cells, rows))}"
+    return f"{note}\n\n{_table(['Workload', 'Mode', 'Stock', 'Guard', 'Time', 'Starts'], map(cells, rows))}"
 
 
 def _targets(rows: list[Row]) -> str:
@@ -179,5 +187,6 @@ def _targets(rows: list[Row]) -> str:
     header = ["Target", "Goal", "Measured", "Verdict", "Cases that reach the goal"]
     note = "A figure over several cases is their geometric mean, unless it says worst. "
     note += "In-place ops count in tiny calls only. "
-    note += "For generation and the compiled step a case is one start of the processes, and the figure is their median."
+    note += "For generation, the compiled step and loaders a case is one start of the processes, "
+    note += "and the figure is their median."
     return f"{note}\n\n{_table(header, map(cells, rows))}"

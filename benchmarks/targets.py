@@ -80,7 +80,7 @@ def _verdicts(report: Row) -> Iterator[Row | None]:
     ]:
         costs = [1 / row["speedups"][variant] for row in report[step.replace("-", "_")]]
         yield _verdict(f"Time of a {step} step under {variant}", costs, most, max, at_most=True)
-    for row in (*report["generation"], *report["compiled"]):
+    for row in (*report["generation"], *report["compiled"], *report["loaders"]):
         name = f'Time of {row["workload"]} under the guard in "{row["mode"]}"'
         yield _verdict(name, row["cost_of_each_start"], 1.02, statistics.median, at_most=True)
     growths = [row["growth"]["safeops"] for row in report["scaling"]]

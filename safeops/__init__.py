@@ -36,6 +36,7 @@ from safeops._ops.losses import cross_entropy, nll_loss
 from safeops._ops.scan import check_finite, check_range
 from safeops._ops.scatter import one_hot, scatter, scatter_, scatter_add, scatter_add_, scatter_reduce, scatter_reduce_
 from safeops._ops.slices import index_add, index_add_, index_copy, index_copy_, index_fill, index_fill_
+from safeops._saved import load
 from safeops._watch import watch
 
 __version__ = "0.1.0"
@@ -70,6 +71,7 @@ __all__ = [
     "index_put",
     "index_put_",
     "index_select",
+    "load",
     "nll_loss",
     "nn",
     "one_hot",

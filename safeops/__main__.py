@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import itertools
+import os
 import sys
 
 
@@ -14,6 +15,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     commands.add_parser("demo", help="train two small models, feed them bad batches, and carry on")
     commands.add_parser("info", help="report the install, and test each device")
     commands.add_parser("build", help="compile the binding for this torch now, if the first import would have to")
+    show = commands.add_parser("show", help="print a fault that --save-to or save_to= kept")
+    show.add_argument("path", help="the .safeops file")
+    show.add_argument(
+        "--plot", nargs="?", const="", metavar="IMAGE", help="draw where the offenders lie (default: beside the file)"
+    )
     run = commands.add_parser(
         "run",
         help="run a program with stock torch's indexing ops checked",
@@ -26,10 +32,18 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     run.add_argument(
         "--watch", action="store_true", help="also name the op where a NaN was born, as safeops.watch() does"
     )
+    run.add_argument("--save-to", type=_folder, metavar="DIR", help="keep each fault in a file there, with its batch")
     run.add_argument("--eager", action="store_true", help="turn torch.compile off, for the few calls that it hides")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     return parser, run
+
+
+def _folder(text: str) -> str:
+    """Absolute, since a child may start elsewhere."""
+    if not text:
+        raise argparse.ArgumentTypeError("name a folder")
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def main() -> None:
@@ -39,6 +53,8 @@ def main() -> None:
         importlib.import_module("safeops._demo").main()
     elif arguments.command == "info":
         sys.exit(importlib.import_module("safeops._info").main())
+    elif arguments.command == "show":
+        importlib.import_module("safeops._saved.showing").main(arguments.path, arguments.plot)
     elif arguments.command == "build":  # importing the package has done it
         print(importlib.import_module("safeops._info").describe_binding())
     else:
@@ -46,7 +62,7 @@ def main() -> None:
             run_parser.error("name a script, or a module with -m")
         # From argv itself, because argparse drops a "--" that is the program's own.
         program = _from_dash_m() if arguments.module else _script_and_arguments(arguments.script)
-        options = {name: value for name in ("on_fault", "finite") if (value := getattr(arguments, name))}
+        options = {name: value for name in ("on_fault", "finite", "save_to") if (value := getattr(arguments, name))}
         importlib.import_module("safeops._run").run(program, options, arguments.eager, arguments.watch)
 
 

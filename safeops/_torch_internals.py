@@ -5,7 +5,8 @@ import functools
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sized
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -82,6 +83,11 @@ def bytes_of(tensor: torch.Tensor) -> tuple[int, int, int] | None:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """Grows with each in-place change. None for an inference tensor, which keeps no count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 # DTensor
@@ -432,3 +438,63 @@ def restart_scaler_step(scaler: Any) -> None:
     # update() wants at least one verdict on overflow; a step that never ran has none.
     verdict = {scaler._scale.device: torch.zeros_like(scaler._scale)}
     scaler._per_optimizer_states[None]["found_inf_per_device"] = verdict
+
+
+# Data loaders
+
+
+class Fetch(NamedTuple):
+    """How a DataLoader made one batch."""
+
+    dataset: Any
+    number: int  # from 0 in each epoch
+    keys: Any  # what it asked the data set for, or None if that is iterable or it is not known
+    is_collated: bool  # or else `keys` is a single key
+    collate: Callable[[Any], Any]
+    start_worker: Callable[[int], None] | None
+
+
+class _LoaderThread(threading.local):
+    is_unobserved = False
+
+
+_loader_thread = _LoaderThread()
+
+
+@contextlib.contextmanager
+def loaders_unobserved() -> Iterator[None]:
+    _loader_thread.is_unobserved = True
+    try:
+        yield
+    finally:
+        _loader_thread.is_unobserved = False
+
+
+def observe_loaders(observers: Sized, notice: Callable[[Fetch, object], None]) -> None:
+    """For as long as there are `observers`, `notice` gets each batch that any DataLoader gives out."""
+    iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    next_index, next_batch = iterator._next_index, iterator.__next__
+
+    @functools.wraps(next_index)
+    def next_index_noted(self: Any) -> Any:
+        keys = next_index(self)
+        # By the number of the task that a worker is about to be sent. A sampler may use its list again.
+        asked, task = self.__dict__.setdefault("_safeops_keys", {}), self.__dict__.get("_send_idx", 0)
+        if observers and self._dataset_kind == 0 and self.__dict__.get("_in_order", True):
+            asked[task] = keys.copy() if isinstance(keys, list) else keys
+        else:
+            asked.pop(task, None)
+        return keys
+
+    @functools.wraps(next_batch)
+    def next_batch_noted(self: Any) -> Any:
+        data = next_batch(self)
+        own = self.__dict__
+        keys = own.get("_safeops_keys", {}).pop(own.get("_rcvd_idx", 1) - 1, None)
+        if observers and not _loader_thread.is_unobserved:
+            keys = keys if isinstance(keys, Sized) or not self._auto_collation else None
+            how = (self._auto_collation, self._collate_fn, own.get("_worker_init_fn"))
+            notice(Fetch(self._dataset, self._num_yielded - 1, keys, *how), data)
+        return data
+
+    iterator._next_index, iterator.__next__ = next_index_noted, next_batch_noted

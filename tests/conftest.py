@@ -75,7 +75,7 @@ def _fresh_state():
     deferred.reset()
     with nothing_left_pending():
         yield
-    safeops.configure(on_fault="raise", finite="auto")
+    safeops.configure(on_fault="raise", finite="auto", save_to=False)
 
 
 @pytest.fixture

@@ -91,8 +91,8 @@ Launch ErrorBuffer::launch_on(cudaStream_t stream, const Sink& sink) const {
 void ErrorBuffer::run(cudaStream_t stream, const Slot& slot, const Enqueue& enqueue) {
   if (slot.kind == Slot::kNone) return enqueue(launch_on(stream, {}));
   if (slot.kind != Slot::kBorrowed) return run_deferred(stream, slot, enqueue);
-  enqueue(launch_on(stream, {records_ + slot.number, device_flags_ + slot.number, next_sequence_number(), slot.context,
-                             0, false, false}));
+  enqueue(launch_on(stream, {records_ + slot.number, device_flags_ + slot.number, slot.sequence_number, slot.context, 0,
+                             false, false}));
 }
 
 int ErrorBuffer::borrow() {
@@ -135,7 +135,7 @@ void ErrorBuffer::run_deferred(cudaStream_t stream, const Slot& slot, const Enqu
   const std::shared_lock launching(draining_);
   Sink sink{records_ + kBorrowedSlots + slot.number,
             device_flags_ + kDeferredFlag,
-            next_sequence_number(),
+            slot.sequence_number,
             slot.context,
             0,
             is_captured,

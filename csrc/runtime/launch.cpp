@@ -66,6 +66,7 @@ void launch_on_gpu(Job& job, const Launch& launch, Destination destination, cons
   } else if (checks) {
     slot = assign_slot(destination, describe(launch.site, job.problem.rule.size), launch.operands(), is_captured);
   }
+  slot.sequence_number = next_sequence_number();  // a call site's slot serves many launches
   try {
     gpu.enqueue(job, stream, slot, workspace);
   } catch (...) {

@@ -82,6 +82,14 @@ void launch(Job&& job, const Tensor& beside, const CheckConfig& check, const Ope
                         std::cref(allocate)});
 }
 
+void announce(const CheckConfig& check, const Tensor& written, std::initializer_list<const Tensor*> read) {
+  const WriteObserver observer = write_observer.load(std::memory_order_relaxed);
+  if (!observer) return;
+  c10::SmallVector<Tensor, 2> tensors;
+  for (const Tensor* tensor : read) tensors.push_back(*tensor);
+  observer(check.op, written, tensors);
+}
+
 // Operands are the name and the fields of a class in safeops/_faults/explain.py.
 std::string index_layout(const Tensor& index, const CheckConfig& check) {
   return json::array("IndexLayout", check.index_name, index.sizes(), index.strides());
@@ -94,6 +102,8 @@ std::string move_operands(const Tensor& table, const Tensor& index, const Indexi
 }
 
 }  // namespace
+
+std::atomic<WriteObserver> write_observer = nullptr;
 
 Dtype dtype_of(const Tensor& tensor) {
   using at::ScalarType;
@@ -144,6 +154,7 @@ void gather(const Tensor& out, const Tensor& table, const Tensor& index, const I
   const FlatTable flat(table, indexing, false);
   launch(plan(request_for(Action::kGather, flat.view, table, index, out, indexing, check)), out, check,
          [&] { return move_operands(table, index, indexing, check, true); });
+  announce(check, out, {&table});
 }
 
 void scatter(const Tensor& table, const Tensor& source, const Tensor& index, ScatterAction action,
@@ -161,6 +172,7 @@ void scatter(const Tensor& table, const Tensor& source, const Tensor& index, Sca
   }
   const auto operands = [&] { return move_operands(table, index, indexing, check, false); };
   launch(plan(request), table, check, operands, is_in_place);
+  if (action != ScatterAction::kScan) announce(check, table, {&source});
 }
 
 void reduce_bags(const Tensor& out, const Tensor& table, const Tensor& ids, const Tensor& offsets, const Tensor& scales,
@@ -178,6 +190,7 @@ void reduce_bags(const Tensor& out, const Tensor& table, const Tensor& ids, cons
   };
   launch(plan_bags(request, index_view_of(offsets), scales.defined() ? &scale_view : nullptr, mode == BagMode::kMean),
          out, check, operands);
+  announce(check, out, {&table, &scales});
 }
 
 void scan_values(const Tensor& values, const CheckConfig& check, const std::string& operands) {

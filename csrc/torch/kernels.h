@@ -24,6 +24,10 @@ std::string name_of(at::ScalarType dtype);
 namespace kernels {
 
 inline int device_number(const Tensor& tensor) { return tensor.is_cuda() ? tensor.get_device() : runtime::kHostMemory; }
+// A watch sets this. A derivative launches our kernels with no dispatcher op around them for it to see.
+using WriteObserver = void (*)(const Text& op, const Tensor& written, at::TensorList read);
+extern std::atomic<WriteObserver> write_observer;
+
 Dtype dtype_of(const Tensor& tensor);
 void require_dense(const Tensor& tensor);
 // Refuses a tensor that is larger than its storage.

@@ -7,6 +7,7 @@
 #include "torch/backward_node.h"
 #include "torch/kernels.h"
 #include "torch/registration.h"
+#include "torch/running_call.h"
 #include "torch/spec.h"
 #include "torch/tracking.h"
 
@@ -35,6 +36,7 @@ class Primitive::Kernel final : public c10::OperatorKernel {
     } else {
       for (const Tensor& tensor : tensors) kernels::require_dense(tensor);
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      const RunningCall running(op.schema(), values);
       runtime::with_one_wait([&] { output = primitive_.compute(arguments); });
     }
     stack->emplace_back(std::move(output));

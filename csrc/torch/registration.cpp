@@ -1,5 +1,6 @@
 #include "torch/registration.h"
 
+#include "torch/running_call.h"
 #include "torch/spec.h"
 #include "torch/tracking.h"
 
@@ -23,7 +24,9 @@ class PublicKernel final : public c10::OperatorKernel {
       : names_(op.names), body_(std::move(body)), takes_out_(op.returns_with_out), has_out_(has_out) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
-    const Tensor& first = (stack->end() - op.schema().arguments().size())->toTensor();
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    const RunningCall running(op.schema(), arguments);
+    const Tensor& first = arguments[0].toTensor();
     c10::IValue out = has_out_ ? torch::jit::pop(*stack) : c10::IValue();
     const auto text = [&](int at) { return boxing::unbox<std::optional<std::string_view>>(stack->end()[at]); };
     CheckConfig check = names_;

@@ -82,6 +82,7 @@ def _mark(node: Any, op: GuardedOp, tensors: list[Tensor]) -> None:
     checks.define_ops(op)  # a graph from the disk cache calls them too
     _key_the_disk_cache()
     if place.CALL_SITE_MARK not in node.meta:
+        reach.warn_if_rewritten(node.target, op)
         node.meta[place.CALL_SITE_MARK] = (place.traced_place_as_json(), _torch_internals.in_traced_backward())
 
 

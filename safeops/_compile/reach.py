@@ -37,6 +37,12 @@ def warn_under_vmap(op: GuardedOp, first: Tensor) -> None:
         _warn_once(op, "under a vmap over its table")
 
 
+def warn_if_rewritten(target: object, op: GuardedOp) -> None:
+    """`op` is the first that a node has reached. A transform turns take_along_dim into a gather that wraps."""
+    if op.op == "gather" and getattr(target, "__name__", target) == "take_along_dim" and "under vmap" not in _warned_of:
+        _warn_once(op._replace(op="take_along_dim"), "under torch.func")
+
+
 def _warn_once(op: GuardedOp, where: str) -> None:
     if where not in _warned_of:
         _warned_of.add(where)

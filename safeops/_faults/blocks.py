@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 
-from safeops._faults import deferred, optimizers, pending_faults, ranks
+from safeops._faults import deferred, optimizers, pending_faults, ranks, saving
 from safeops._faults.errors import SafeOpsError
 from safeops._faults.settings import validated
 from safeops._native import library
+
+Folder = str | os.PathLike[str] | Literal[False] | None
 
 
 def adopted(**options: str | None) -> dict[str, str]:
@@ -21,25 +25,28 @@ def adopted(**options: str | None) -> dict[str, str]:
     return chosen
 
 
-def configure(**options: str | None) -> None:
-    """Sets the process's defaults for `on_fault` and `finite`. One that is not given stays as it is."""
+def configure(*, save_to: Folder = None, **options: str | None) -> None:
+    """Sets the process's defaults for `on_fault`, `finite` and `save_to`. One that is not given stays as it is."""
+    folder = saving.validated(save_to)
     library.configure(**adopted(**options))
+    saving.set_default(folder)
 
 
-def options(**options: str | None) -> contextlib._GeneratorContextManager[None]:
-    """Sets `on_fault` and `finite` for a `with` block, on every thread. Ends with `check()`."""
-    return _options(adopted(**options))
+def options(*, save_to: Folder = None, **options: str | None) -> contextlib._GeneratorContextManager[None]:
+    """Sets `on_fault`, `finite` and `save_to` for a `with` block, on every thread. Ends with `check()`."""
+    return _options(adopted(**options), saving.validated(save_to))
 
 
 @contextlib.contextmanager
-def _options(chosen: dict[str, str]) -> Iterator[None]:
+def _options(chosen: dict[str, str], folder: str | None) -> Iterator[None]:
     block = object()
-    try:
-        library.enter_block(id(block), **chosen)
-        yield
-    finally:
-        library.leave_block(id(block))
-    check()  # not while another exception is on its way out: the fault then stays pending
+    with saving.saving_to(folder):
+        try:
+            library.enter_block(id(block), **chosen)
+            yield
+        finally:
+            library.leave_block(id(block))
+        check()  # not while another exception is on its way out: the fault then stays pending
 
 
 def check() -> None:

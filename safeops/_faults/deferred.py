@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 
-from safeops._faults import pending_faults, reports
+from safeops._faults import investigation, pending_faults, reports
+from safeops._faults.fault import Fault
 from safeops._faults.forks import in_forked_child
 from safeops._native import library
 
@@ -65,7 +66,15 @@ def _drain(only_flagged: bool) -> bool:
         raise
     finally:  # an interrupt during the wait arrives here, when the device has forgotten them
         if found:
-            pending_faults.file(sorted(map(reports.read, found), key=lambda pair: pair[0].sequence_number))
+            _file(sorted(map(reports.read, found), key=lambda pair: pair[0].sequence_number))
+
+
+def _file(faults: list[tuple[Fault, pending_faults.Destination]]) -> None:
+    try:
+        for fault, _ in faults:
+            investigation.investigate(fault)
+    finally:  # that can take a while, and an interrupt must not lose them
+        pending_faults.file(faults)
 
 
 def reset() -> None:

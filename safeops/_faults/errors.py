@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +49,10 @@ class SafeOpsError(RuntimeError):
     total: int | None = None
     lowest: int | None = None
     highest: int | None = None
+    lowest_valid: int | None = None
+    highest_valid: int | None = None
+    positions: tuple[tuple[int, ...], ...] = ()
+    samples: tuple[Any, ...] = ()
     repeats: int = 0
     device: torch.device | None = None
     rank: int | None = None
@@ -57,21 +63,29 @@ class SafeOpsError(RuntimeError):
     origin: Origin | None = None
     hints: tuple[str, ...] = ()
     others: tuple[SafeOpsError, ...] = ()
+    saved_to: str | None = None
+    # Only a fault from `safeops.load` has these.
+    tensors: Mapping[str, torch.Tensor] = MappingProxyType({})
+    tensors_start: tuple[int, ...] | None = None
+    shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({})
+    batch: Mapping[str, torch.Tensor] = MappingProxyType({})
 
     def __init__(self, message: str = "", **fields: Any) -> None:
         super().__init__(message)
-        if unknown := fields.keys() - set(_FIELDS):
+        if unknown := fields.keys() - set(FIELDS):
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}")
         self.__dict__.update(fields)
-        workers.carry_fields_of(SafeOpsError, _FIELDS)
+        workers.carry_fields_of(SafeOpsError, FIELDS)
 
     def to_dict(self) -> dict[str, Any]:
         """The fault as strict JSON: `json.dumps(fault.to_dict(), allow_nan=False)` works."""
-        fields = {name: _to_json(getattr(self, name)) for name in _FIELDS}
+        fields = {name: _to_json(getattr(self, name)) for name in FIELDS}
         return {"format": _JSON_FORMAT, "type": type(self).__name__, "message": str(self), **fields}
 
 
-_FIELDS = tuple(SafeOpsError.__annotations__)
+FIELDS = tuple(
+    name for name in SafeOpsError.__annotations__ if name not in ("tensors", "tensors_start", "shapes", "batch")
+)
 
 
 class OutOfBoundsError(SafeOpsError, IndexError):
@@ -128,4 +142,33 @@ def _to_json(value: Any) -> Any:
             return str(value)
         case SafeOpsError():
             return value.to_dict()
+        case None | int() | float() | str():
+            return value
+    return repr(value)  # a sample's key may be anything
+
+
+def from_dict(stored: dict[str, Any]) -> SafeOpsError:
+    """Undoes `to_dict`."""
+    kinds = {kind.__name__: kind for kind in SafeOpsError.__subclasses__() if kind.__module__ == "safeops"}
+    fields = {name: _from_json(name, stored[name]) for name in FIELDS if stored.get(name) is not None}
+    return kinds.get(stored["type"], SafeOpsError)(str(stored["message"]), **fields)
+
+
+def _from_json(name: str, value: Any) -> Any:
+    match name, value:
+        case "value" | "operands", str():
+            return float(value)
+        case "value", {"real": real, "imag": imag}:
+            return complex(float(real), float(imag))
+        case "valid", dict():
+            return range(value["start"], value["stop"])
+        case "call_site" | "origin", dict():
+            kind = CallSite if name == "call_site" else Origin
+            return kind._make(_from_json(field, value[field]) for field in kind._fields)
+        case "device", str():
+            return torch.device(value)
+        case "others", dict():
+            return from_dict(value)
+        case _, list():
+            return tuple(_from_json(name, item) for item in value)
     return value

@@ -5,14 +5,52 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from safeops import _torch_internals
-from safeops._faults.errors import SafeOpsError
+from safeops._faults.errors import FIELDS, SafeOpsError
 from safeops._faults.finding import Finding, Site
 from safeops._faults.hints import hints_for
 from safeops._faults.place import Line
 from safeops._faults.ranks import own_rank
+
+_MOST_SHOWN = 32
+
+
+class Source(NamedTuple):
+    """The batch that the offenders came in."""
+
+    dataset: str
+    batch: int
+    samples: tuple[Any, ...] = ()
+    rows: tuple[int, ...] = ()  # where there are no keys
+    candidates: tuple[Any, ...] = ()  # the whole batch, where it is not known which
+
+    def __str__(self) -> str:
+        if self.samples:
+            return f"{_listed('sample', self.samples)} of {self.dataset}, in batch {self.batch}"
+        if self.rows:
+            return f"{_listed('row', self.rows)} of batch {self.batch} of {self.dataset}"
+        return f"batch {self.batch} of {self.dataset}, which was made from {_listed('sample', self.candidates)}"
+
+
+def _listed(noun: str, keys: Sequence[object]) -> str:
+    words = [repr(key) for key in keys[:_MOST_SHOWN]] + [f"{len(keys) - _MOST_SHOWN:,} more"] * (
+        len(keys) > _MOST_SHOWN
+    )
+    return f"{noun}s {', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else f"{noun} {''.join(words)}"
+
+
+@dataclass
+class Kept:
+    """For the fault's file. It is dropped once the fault has been filed or raised."""
+
+    argument: Tensor | None = None
+    ignore_index: int | None = None
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    batch: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -22,12 +60,15 @@ class Fault:
     sequence_number: int
     repeats: int = 0
     rank: int | None = field(default_factory=own_rank)  # now, since the group may be gone when it is raised
+    source: Source | None = None
+    later_sources: tuple[Source, ...] = ()  # of its repeats
+    kept: Kept = field(default_factory=Kept)
+    saved_to: str | None = None
 
     def to_error(self, others: Sequence[Fault] = ()) -> SafeOpsError:
         site, finding = self.site, self.finding
-        fields: dict[str, Any] = finding._asdict() if finding else {}
-        for name in ("kind", "verb", "complaint", "notes", "headline", "hints", "shape", "dtype", "ignore_index"):
-            fields.pop(name, None)
+        fields = {name: value for name, value in finding._asdict().items() if name in FIELDS} if finding else {}
+        fields |= {"hints": self._hints(), "positions": (finding.positions or (finding.position,)) if finding else ()}
         return (finding.kind if finding else SafeOpsError)(
             "\n".join([self._headline(), *self._details(), *(f"  also: {other._summary()}" for other in others)]),
             **fields,
@@ -38,7 +79,8 @@ class Fault:
             phase=site.phase,
             module=site.place.module and site.place.module.path,
             call_site=site.call_site,
-            hints=self._hints(),
+            samples=self.source.samples if self.source else (),
+            saved_to=self.saved_to,
             others=tuple(other.to_error() for other in others),
         )
 
@@ -68,10 +110,13 @@ class Fault:
             details.append(f"  at:   {show_line(line)}")
         if user_line:
             details.append(f"  from: {show_line(user_line)}")
+        details += [f"  data: {self.source}"] if self.source else []
+        details += [f"  data: later also {source}" for source in self.later_sources]
         notes = list(self.finding.notes) if self.finding else []
         if self.repeats:
             notes.append(f"{self.repeats:,} later {'call' if self.repeats == 1 else 'calls'} from here faulted too")
-        return details + [f"  note: {note}" for note in notes] + [f"  help: {hint}" for hint in self._hints()]
+        details += [f"  note: {note}" for note in notes] + [f"  help: {hint}" for hint in self._hints()]
+        return details + [f"  file: {self.saved_to}"] * bool(self.saved_to)
 
     def _hints(self) -> tuple[str, ...]:
         if self.finding is None:
@@ -79,7 +124,7 @@ class Fault:
         return hints_for(self.site, self.finding) if self.finding.hints is None else self.finding.hints
 
 
-def subscript(name: str, position: tuple[int, ...]) -> str:
+def subscript(name: str, position: Sequence[object]) -> str:
     return f"{name}[{', '.join(map(str, position))}]" if position else name
 
 

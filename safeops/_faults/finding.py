@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import enum
 from typing import NamedTuple
 
 import torch
 
 from safeops._faults.errors import CallSite, Origin, SafeOpsError
 from safeops._faults.place import Place
+
+
+class Pattern(enum.Enum):
+    """Where all the offenders lie."""
+
+    NONE = enum.auto()
+    WHOLE_ROWS = enum.auto()
+    ROW_ENDS = enum.auto()
+    ROW_STARTS = enum.auto()
+    ONE_COLUMN = enum.auto()
 
 
 class Finding(NamedTuple):
@@ -27,6 +38,10 @@ class Finding(NamedTuple):
     highest: int | None = None
     replica: int | None = None
     verb: str = "is"  # comes before the value in the headline
+    # Known only if the call still had the argument.
+    positions: tuple[tuple[int, ...], ...] = ()
+    lowest_valid: int | None = None
+    highest_valid: int | None = None
     # A watch knows more than an argument and a position.
     origin: Origin | None = None
     headline: str | None = None
@@ -35,6 +50,7 @@ class Finding(NamedTuple):
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     ignore_index: int | None = None
+    pattern: Pattern = Pattern.NONE
 
     def in_replica(self, replica: int | None) -> Finding:
         if replica is None:

@@ -1,4 +1,4 @@
-"""Likely causes. Each rule reads a fault's evidence, and says nothing rather than guess."""
+"""Likely causes. A rule gives one only where the facts exclude the others. Otherwise it names each, or none."""
 
 from __future__ import annotations
 
@@ -11,17 +11,23 @@ from typing import NamedTuple
 import torch
 
 from safeops._faults.errors import InvalidValueError, NonFiniteError
-from safeops._faults.finding import Finding, Site
+from safeops._faults.finding import Finding, Pattern, Site
 
 _LOOKUPS = ("embedding", "embedding_bag")
 _LABEL_OPS = ("cross_entropy", "nll_loss", "one_hot")
-_SENTINELS = {-1: "missing or padded entries", -100: "labels to ignore", 255: "unlabelled pixels"}
+_SELECTIONS = ("index", "index_select", "gather", "take", "take_along_dim")
+_PLACEHOLDERS = (-200, -300, -999, -1000, -9999)
+_AT_THE_EDGE = (Pattern.ROW_ENDS, Pattern.ROW_STARTS)
 _CAST_RESULTS = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)
 _VOCABULARY = 5_000  # with this many classes or more, they are tokens
+# Those of GPT-2, BERT (uncased, cased, multilingual), RoBERTa, XLM-R, T5, CLIP, Llama 2 and 3, and Qwen2.
+_KNOWN_VOCABULARIES = (50257, 30522, 28996, 119547, 50265, 250002, 32128, 49408, 32000, 128256, 151936)
 _POSITION_TABLE = re.compile(r"wpe|position|(?<![a-z])pos_?(emb|enc)", re.IGNORECASE)
-_ENTITY_TABLE = re.compile(r"user|item|movie|product|class|label|categor|day|month|hour|week", re.IGNORECASE)
+_ENTITY_TABLE = re.compile(
+    r"user|item|movie|product|class|label|categor|day|month|hour|week|speaker|node|entity|atom", re.IGNORECASE
+)
 _OTHER_TABLE = re.compile(r"type|segment|tag", re.IGNORECASE)
-_TOKEN_TABLE = re.compile(r"wte|tok|word|shared", re.IGNORECASE)
+_TOKEN_TABLE = re.compile(r"wte|tok|word|vocab|shared", re.IGNORECASE)
 
 
 class _BadIndices(NamedTuple):
@@ -31,6 +37,10 @@ class _BadIndices(NamedTuple):
     lowest: int
     highest: int
     finding: Finding
+
+    @property
+    def only_value(self) -> int | None:
+        return self.lowest if self.lowest == self.highest else None
 
 
 def hints_for(site: Site, finding: Finding) -> tuple[str, ...]:
@@ -52,17 +62,62 @@ def _cast_from_nan(bad: _BadIndices) -> str | None:
     return None
 
 
-def _sentinel(bad: _BadIndices) -> str | None:
-    value, ignored = bad.lowest, bad.finding.ignore_index
-    if value != bad.highest or value not in _SENTINELS or value == bad.size:
+def _how_to_ignore(bad: _BadIndices) -> str:
+    if (ignored := bad.finding.ignore_index) is None:
+        return f"and {bad.op} has no ignore_index; map it to a valid index first, and mask the result"
+    return f"but ignore_index is {ignored}; pass ignore_index={bad.lowest}, or relabel them"
+
+
+def _marker(bad: _BadIndices) -> str | None:
+    if bad.only_value == -100:
+        return f"-100 likely marks labels to ignore, {_how_to_ignore(bad)}"
+    if bad.only_value in _PLACEHOLDERS:
+        return f"{bad.lowest} likely marks a placeholder, such as an image in a prompt; replace it before this call"
+    return None
+
+
+def _minus_one(bad: _BadIndices) -> str | None:
+    finding = bad.finding
+    if bad.only_value != -1:
         return None
-    is_lone = bad.finding.count == 1 and bad.op not in _LABEL_OPS
-    if value == 255 and (is_lone or bad.size > 240 or _TOKEN_TABLE.search(bad.table)):
+    if finding.pattern in _AT_THE_EDGE:
+        return f"-1 likely marks padding, {_how_to_ignore(bad)}"
+    if bad.op not in (*_LABEL_OPS, *_LOOKUPS):  # as likely a length of 0 less 1, or a search that failed
         return None
-    marks = f"{value} likely marks {_SENTINELS[value]}"
-    if ignored is not None:
-        return f"{marks}, but ignore_index is {ignored}; pass ignore_index={value}, or relabel them"
-    return f"{marks}, and {bad.op} has no ignore_index; map it to a valid index first, and mask the result"
+    if not finding.positions:  # the index was gone by the time of the report, so nothing tells the causes apart
+        signed = " the labels are -1 and 1," * (bad.size == 2 and bad.op in _LABEL_OPS)
+        return (
+            f"-1 likely marks padding, it marks missing entries,{signed} or 1 was taken from ids that counted from 0. "
+            f"It may be a marker, {_how_to_ignore(bad)}"
+        )
+    if bad.size == 2 and finding.lowest_valid == 1 and bad.op in _LABEL_OPS:
+        return "likely the labels are -1 and 1; map -1 to 0, unless it marks entries to ignore"
+    if finding.highest_valid == bad.size - 1:  # which would not be there if all were one too low
+        return f"-1 likely marks missing or unknown entries, {_how_to_ignore(bad)}"
+    return (
+        "-1 likely marks missing or unknown entries, or else 1 was taken from ids that counted from 0 already. "
+        f"It may be a marker, {_how_to_ignore(bad)}"
+    )
+
+
+def _pixel_value(bad: _BadIndices) -> str | None:
+    if bad.only_value != 255 or bad.size > 240 or not (bad.op in _LABEL_OPS or len(bad.finding.shape) > 2):
+        return None
+    void = f"255 likely marks unlabelled pixels, {_how_to_ignore(bad)}"
+    if bad.size > 2 or bad.finding.highest_valid:
+        return void
+    return f"likely this is a mask that was saved as 0 and 255; divide it by 255. Or else {void}"
+
+
+def _size_as_marker(bad: _BadIndices) -> str | None:
+    finding = bad.finding
+    is_slot = finding.pattern is Pattern.WHOLE_ROWS or (finding.pattern is Pattern.ROW_ENDS and finding.count > 2)
+    if bad.op in _SELECTIONS and bad.only_value == bad.size and is_slot:
+        return (
+            f"{bad.size:,}, one past the end, likely marks an empty slot, such as a missing neighbour; "
+            "add a spare row for it, or replace it and mask the result"
+        )
+    return None
 
 
 def _int16_wrap(bad: _BadIndices) -> str | None:
@@ -115,31 +170,73 @@ def _sequence_too_long(bad: _BadIndices) -> str | None:
     return None
 
 
-def _one_based_labels(bad: _BadIndices) -> str | None:
-    if bad.op in _LABEL_OPS and bad.lowest == bad.highest == bad.size < _VOCABULARY:
-        return f"likely the labels run from 1 to {bad.size}; subtract 1, or else give the model {bad.size + 1} classes"
-    if bad.op in _LOOKUPS and bad.lowest == bad.highest == bad.size and _ENTITY_TABLE.search(bad.table):
-        return f"likely the ids run from 1 to {bad.size}; subtract 1, or else give the table {bad.size + 1} rows"
-    return None
+def _is_vocabulary(bad: _BadIndices) -> bool:
+    if _OTHER_TABLE.search(bad.table) or _ENTITY_TABLE.search(bad.table):
+        return False
+    if bad.op in _LABEL_OPS:
+        return bad.size in _KNOWN_VOCABULARIES
+    return bad.op in _LOOKUPS and (bad.size in _KNOWN_VOCABULARIES or bool(_TOKEN_TABLE.search(bad.table)))
 
 
 def _added_tokens(bad: _BadIndices) -> str | None:
-    is_vocabulary = bad.size >= (_VOCABULARY if bad.op in _LABEL_OPS else 16) and bad.op in (*_LOOKUPS, *_LABEL_OPS)
-    if not is_vocabulary or _OTHER_TABLE.search(bad.table) or _ENTITY_TABLE.search(bad.table):
+    if not _is_vocabulary(bad) or bad.lowest < bad.size:
         return None
-    if bad.finding.count == bad.finding.total and not _TOKEN_TABLE.search(bad.table):
-        return None  # one step of generation, where a position looks the same
-    if bad.op in _LABEL_OPS and bad.lowest == bad.highest == bad.size:
-        return f"likely the labels count from 1, or tokens were added and the {bad.size:,} outputs were not resized"
-    if bad.size <= bad.lowest and bad.highest < bad.size + max(8, bad.size // 50):
+    if bad.highest >= bad.size + max(8, bad.size // 50):
         return (
-            f"likely tokens were added and the table was not resized; it needs {bad.highest + 1:,} rows or more "
-            "(in transformers: model.resize_token_embeddings(len(tokenizer)))"
+            "likely the ids come from another tokenizer than the model's, or its vocabulary was given too small a size"
         )
+    return (
+        f"likely tokens were added and the table was not resized; it needs {bad.highest + 1:,} rows or more "
+        "(in transformers: model.resize_token_embeddings(len(tokenizer)))"
+    )
+
+
+def _one_too_many(bad: _BadIndices) -> str | None:
+    finding, is_label = bad.finding, bad.op in _LABEL_OPS
+    if bad.only_value != bad.size or not (is_label or bad.op in _LOOKUPS):
+        return None
+    things, more = (
+        ("labels", f"the model {bad.size + 1:,} classes") if is_label else ("ids", f"the table {bad.size + 1:,} rows")
+    )
+    if finding.lowest_valid == 0:
+        marker = f", or pass ignore_index={bad.size} if that marks entries to skip" * (finding.ignore_index is not None)
+        return f"the {things} hold both 0 and {bad.size:,}, so likely one was not counted; give {more}{marker}"
+    if is_label and not finding.positions and len(finding.shape) > 1:  # a label map, where it may well be void
+        return None
+    if is_label or _ENTITY_TABLE.search(bad.table):
+        return f"likely the {things} run from 1 to {bad.size:,}, so subtract 1; or else give {more}"
     return None
 
 
-def _raw_node_ids(bad: _BadIndices) -> str | None:
+def _table_too_small(bad: _BadIndices) -> str | None:
+    finding = bad.finding
+    if bad.lowest < bad.size or finding.count == finding.total:
+        return None
+    if bad.op in _LABEL_OPS and bad.size < _VOCABULARY and bad.size < bad.highest <= 4 * bad.size:
+        return (
+            f"likely the model needs {bad.highest + 1:,} classes or more, or else the labels have gaps and must be "
+            f"mapped to 0 to {bad.size - 1:,}"
+        )
+    if bad.op not in _LOOKUPS or bad.highest >= bad.size + max(8, bad.size // 50):
+        return None
+    is_sequence = len(finding.shape) > 1 and finding.shape[-1] > 3 and finding.pattern is not Pattern.ONE_COLUMN
+    is_named = _ENTITY_TABLE.search(bad.table) or _OTHER_TABLE.search(bad.table)
+    may_be_tokens = is_sequence and bad.size >= 16 and not is_named and finding.pattern is not Pattern.WHOLE_ROWS
+    example = ", as when tokens were added and it was not resized" * may_be_tokens
+    return f"likely the table is too small for these ids{example}; it needs {bad.highest + 1:,} rows or more"
+
+
+def _raw_ids(bad: _BadIndices) -> str | None:
+    if (
+        bad.op in _LOOKUPS
+        and _ENTITY_TABLE.search(bad.table)
+        and bad.lowest >= bad.size
+        and bad.highest > 1.1 * bad.size + 8
+    ):
+        return (
+            f"likely these are raw ids, and not rows 0 to {bad.size - 1:,}; map them to rows, "
+            "or size the table by the highest id and not by their number"
+        )
     is_graph_op = bad.op.startswith("scatter_") or bad.op in ("index_add", "index_reduce")
     # Anything may select rows, but a list of edges is much longer than the nodes that it joins.
     is_graph_op |= bad.op == "index_select" and bad.finding.total >= 2 * bad.size
@@ -187,13 +284,17 @@ def _lengths_for_offsets(site: Site, finding: Finding) -> str | None:
 
 _INDEX_RULES: tuple[Callable[[_BadIndices], str | None], ...] = (
     _cast_from_nan,
-    _sentinel,
+    _marker,
+    _minus_one,
+    _pixel_value,
     _int16_wrap,
     _not_integers,
     _sequence_too_long,
-    _one_based_labels,
+    _size_as_marker,
     _added_tokens,
-    _raw_node_ids,
+    _one_too_many,
+    _table_too_small,
+    _raw_ids,
 )
 _VALUE_RULES: tuple[Callable[[Site, Finding], str | None], ...] = (
     _mask,

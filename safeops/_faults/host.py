@@ -12,6 +12,7 @@ from safeops import _torch_internals
 from safeops._faults import (  # noqa: F401  (explain and violations register)
     deferred,
     explain,
+    investigation,
     optimizers,
     pending_faults,
     place,
@@ -55,9 +56,10 @@ def locate(traced: bytes) -> tuple[str, list[str] | None, bool]:
 
 
 @hidden_from_dynamo
-def deliver(report: reports.Report) -> SafeOpsError | None:
+def deliver(report: reports.Report, calls: list[list[tuple[str, torch.Tensor]]]) -> SafeOpsError | None:
     """Takes a fault whose launch has just ended, and returns it if it is to be raised."""
     fault, destination = reports.read(report)
+    investigation.investigate(fault, calls)
     if destination != "raise":
         pending_faults.file([(fault, destination)])
         return None
@@ -67,4 +69,4 @@ def deliver(report: reports.Report) -> SafeOpsError | None:
         if pending_faults.has_pending():  # then this op is a victim, and a watch knows the cause
             pending_faults.file([(fault, "defer")])
             return pending_faults.take_pending()
-    return pending_faults.about_to_raise(fault.to_error())
+    return pending_faults.about_to_raise(pending_faults.kept(fault))

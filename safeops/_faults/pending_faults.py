@@ -8,9 +8,9 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from safeops._faults import ranks
+from safeops._faults import ranks, saving
 from safeops._faults.errors import CallSite, SafeOpsError, SafeOpsWarning
-from safeops._faults.fault import Fault
+from safeops._faults.fault import Fault, Kept
 from safeops._faults.finding import Site
 from safeops._faults.forks import in_forked_child
 from safeops._native import library
@@ -18,6 +18,9 @@ from safeops._native import library
 # "raise", "defer", "warn", or the depth of the collect() block that takes the fault.
 Destination = str | int
 Merged = dict[Site, Fault]
+
+_MOST_LATER_SOURCES = 16
+_MOST_WARNED_SAMPLES = 100_000
 
 logger = logging.getLogger("safeops")
 logger.addHandler(logging.NullHandler())
@@ -29,6 +32,7 @@ is_closed = False  # the process is exiting, and the last look for pending fault
 _pending: Merged = {}
 _counts: Counter[CallSite | None] = Counter()
 _warned: set[tuple[str, CallSite | None]] = set()
+_warned_samples: set[tuple[str, CallSite | None, str, str]] = set()
 _lock = threading.RLock()
 
 
@@ -41,6 +45,14 @@ def fault_counts() -> dict[CallSite | None, int]:
         return dict(_counts)
 
 
+def kept(fault: Fault) -> SafeOpsError:
+    """Saves a fault that is about to be reported, if that was asked for."""
+    tensors, fault.kept = fault.kept, Kept()
+    if saving.folder_in_force():
+        fault.saved_to = saving.save(fault.to_error(), tensors)
+    return fault.to_error()
+
+
 def about_to_raise(error: SafeOpsError) -> SafeOpsError:
     with _lock:
         _counts[error.call_site] += 1
@@ -51,9 +63,9 @@ def about_to_raise(error: SafeOpsError) -> SafeOpsError:
 
 def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
     """Takes faults that are not raised on the spot, earliest first."""
-    news: list[tuple[SafeOpsError, bool]] = []  # with whether it is pending
+    news: list[tuple[Fault, bool]] = []  # with whether it is pending
     milestones: list[tuple[int, SafeOpsError]] = []
-    to_warn_of: list[SafeOpsError] = []
+    to_warn_of: list[Fault] = []
     with _lock:
         for fault, destination in faults:
             library.set_has_survived(True)
@@ -63,26 +75,39 @@ def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
             if destination != "warn":
                 holder = _holder(destination)
                 if _merge(fault, holder):
-                    news.append((fault.to_error(), holder is _pending))
-            elif (fault.site.op, call_site) not in _warned:
-                _warned.add((fault.site.op, call_site))
-                to_warn_of.append(fault.to_error())
+                    news.append((fault, holder is _pending))
+            elif _deserves_a_warning(fault):
+                to_warn_of.append(fault)
             elif len(str(total)) > len(str(before)):
                 milestones.append((total, fault.to_error()))
     # Outside the lock: a handler may wait for a thread that is in an op, such as one that prints a tensor.
-    for error, is_pending in news:
-        _log(error, logging.ERROR)
+    for fault, is_pending in news:
+        _log(error := kept(fault), logging.ERROR)
         if is_pending:
             ranks.announce(error)
     for total, error in milestones:
         logger.warning("%d faults so far at this call site. The latest:\n%s", total, error)
-    for error in to_warn_of:
+    warned_of = list(map(kept, to_warn_of))
+    for error in warned_of:
         _log(error, logging.WARNING)
     # Last, because a warning filter may turn one into an exception.
-    for error in to_warn_of:
+    for error in warned_of:
         warning = SafeOpsWarning(str(error))
         warning.fault = error
         warnings.warn_explicit(warning, SafeOpsWarning, *(error.call_site or ("safeops", 0)))
+
+
+def _deserves_a_warning(fault: Fault) -> bool:
+    """The first of its call site does, and so does one with a sample that is new there."""
+    site, source = (fault.site.op, fault.site.call_site), fault.source
+    keys = map(repr, source.samples or [source]) if source else ()
+    samples = {(*site, source.dataset, key) for key in keys if source}
+    is_news = site not in _warned or not samples <= _warned_samples
+    _warned.add(site)
+    if len(_warned_samples) >= _MOST_WARNED_SAMPLES:
+        _warned_samples.clear()
+    _warned_samples.update(samples)
+    return is_news
 
 
 def open_collector(faults: Merged) -> None:
@@ -126,6 +151,8 @@ def _merge(fault: Fault, holder: Merged) -> bool:
     first = holder.setdefault(fault.site, fault)
     if first is not fault:
         first.repeats += 1 + fault.repeats
+        if fault.source not in (None, first.source, *first.later_sources):
+            first.later_sources = (*first.later_sources, *filter(None, [fault.source]))[:_MOST_LATER_SOURCES]
     return first is fault
 
 
@@ -141,6 +168,7 @@ def reset() -> None:
     _pending.clear()
     _counts.clear()
     _warned.clear()
+    _warned_samples.clear()
     collectors.clear()
     library.set_collect_depth(0)
     library.set_has_survived(False)

@@ -16,7 +16,9 @@ def validated(**options: Any) -> dict[str, str]:
     """The options that are set. Refuses a misspelt name or value, and lists the right ones."""
     for name, value in options.items():
         if name not in _CHOICES:
-            raise TypeError(f"safeops has no option {name!r}; the options are {', '.join(_CHOICES)}")
+            raise TypeError(
+                f"safeops has no option {name!r}; the options are {', '.join(_CHOICES)} and, for a block, save_to"
+            )
         if value is not None and value not in _CHOICES[name]:
             raise ValueError(f"{name} cannot be {value!r}; choose from {', '.join(map(repr, _CHOICES[name]))}")
     return {name: value for name, value in options.items() if value is not None}

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeops import _torch_internals
+from safeops._faults import batches, saving
 from safeops._faults.blocks import configure
 from safeops._guard import switch
 from safeops._native import library
@@ -30,11 +31,12 @@ class _Inheritance:
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         if not switch.is_on():
             return type(None), ()
-        return _guard_this_child, (library.on_fault, library.finite)
+        return _guard_this_child, (library.on_fault, library.finite, saving.folder_in_force())
 
 
-def _guard_this_child(on_fault: str, finite: str) -> _Inheritance:
+def _guard_this_child(on_fault: str, finite: str, folder: str) -> _Inheritance:
     """Returns the entry for the child's own config, which is about to replace the one that `inherit` can reach."""
-    configure(on_fault=on_fault, finite=finite)
+    configure(on_fault=on_fault, finite=finite, save_to=folder or None)
+    batches.start_noting(__name__)
     switch.switch_on(__name__)
     return _Inheritance()

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 import torch
 
+from safeops._faults import batches
 from safeops._faults.blocks import configure
 from safeops._guard import switch
 from safeops._watch import watch_this_process
@@ -49,6 +50,7 @@ def guard_this_process(options: dict[str, str], eager: bool, watches: bool) -> N
     if eager:
         torch.compiler.set_stance("force_eager")  # TORCH_COMPILE_DISABLE would make fullgraph=True fail
     configure(**options)
+    batches.start_noting(__name__)
     switch.switch_on(__name__)
     if watches:
         watch_this_process()

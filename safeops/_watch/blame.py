@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from safeops._faults import batches, investigation, samples
 from safeops._faults.fault import Fault
 from safeops._faults.pending_faults import Destination
+from safeops._native import library
 from safeops._watch import report
 from safeops._watch.records import Label, Sighting, Sink, Suspect
-from safeops._watch.tape import Birth, Found, Value, found_in
+from safeops._watch.tape import Birth, Found, Value, found_in, look
 
 if TYPE_CHECKING:
     from safeops._watch.model import WatchedModel
@@ -26,6 +29,7 @@ class Blame:
 
     def __init__(self) -> None:
         self._first_sightings: dict[Label, dict[Cause, Sighting]] = defaultdict(dict)
+        self._has_reported = False
         # By model and destination: the latest step that had a report, and the last pass that each cause harmed.
         self._reported: dict[tuple[Label | None, Destination], tuple[int, dict[Cause, int]]] = {}
 
@@ -41,9 +45,10 @@ class Blame:
         gradients = {model.label: self._take_sightings(model) for model in models}
         faults = []
         for suspect in suspects:
-            harm = [found for found in suspect.harm() if _counts(found.birth, suspect.sink, may_overflow)]
-            if not harm:
+            harm = [found for found in suspect.harm() if _counts(found.birth, suspect, may_overflow)]
+            if not harm or (suspect.sink is Sink.LEAF and self._has_reported):  # then it is taken to follow from that
                 continue
+            self._has_reported = True
             found = min(harm, key=lambda each: each.birth.cause)
             owners = [model for model in models if _is_owner(model, suspect)]
             for model in owners:
@@ -51,9 +56,11 @@ class Blame:
                     sighting = self._first_sightings[model.label].get(found.birth.cause)
                     if sighting is None and suspect.sink is Sink.LOSS:  # it shows in the gradient that comes back
                         sighting = next((each for each in gradients[model.label] if _is_after(each, found)), None)
-                    faults.append((report.for_model(model, sighting, suspect, found), suspect.destination))
+                    faults.append(
+                        (_traced(report.for_model(model, sighting, suspect, found), found), suspect.destination)
+                    )
             if watches_all and self._is_news(None, suspect, found.birth) and not owners:
-                faults.append((report.for_origin(suspect, found), suspect.destination))
+                faults.append((_traced(report.for_origin(suspect, found), found), suspect.destination))
         return faults
 
     def forget_reports(self) -> None:
@@ -66,7 +73,8 @@ class Blame:
         """The first of these that is bad, and its birth."""
         for name, value in held:
             for found in found_in(value, may_be_mask=True):
-                if found.birth.call.kind == "unwritten":
+                is_on_purpose = math.isinf(found.birth.value) and (found.birth.is_constant or found.birth.is_foreign)
+                if found.birth.call.kind == "unwritten" or is_on_purpose or not found.birth.call.op:
                     continue
                 for model in models:
                     self._take_sightings(model)
@@ -110,10 +118,29 @@ class Blame:
         return is_news
 
 
-def _counts(birth: Birth, sink: Sink, may_overflow: Callable[[], bool]) -> bool:
-    origin = birth.origin
+def _traced(fault: Fault, found: Found) -> Fault:
+    """To the samples, if a batch held a value of the same birth."""
+
+    def matches() -> list[samples.Match]:
+        floats = [(batch, *named) for batch in batches.recent() for named in batch.unchanged_tensors()]
+        held = [(*each, value) for each in floats if (value := look(each[2]))]
+        library.settle_tape()
+        return [
+            samples.Match(batch, path, samples.rows_of(tensor, ~tensor.cpu().isfinite()), samples.is_not_finite)
+            for batch, path, tensor, value in held
+            if any(each.birth.cause == found.birth.cause for each in found_in(value))
+        ]
+
+    investigation.trace_to_samples(fault, matches)
+    return fault
+
+
+def _counts(birth: Birth, suspect: Suspect, may_overflow: Callable[[], bool]) -> bool:
+    origin, sink = birth.origin, suspect.sink
     if sink is Sink.PARAMETER:  # or else its gradient has been reported, or it did no harm before this step either
-        return report.is_step(origin)
+        return (birth if origin.is_foreign else origin).call.sequence_number > suspect.since
+    if sink is Sink.LEAF:
+        return not (origin.is_foreign or origin.is_constant)
     if sink is Sink.GRADIENT_AT_STEP:  # no scaler is going to skip it
         return True
     is_backward = origin.call.node is not None and not origin.is_foreign

@@ -61,6 +61,7 @@ def watch_this_process() -> None:
 
     _open(stack, None, None)
     atexit.register(stack.close)
+    atexit.register(_session.explain_exit)
     sys.excepthook = print_with_birthplace
 
 
@@ -72,6 +73,10 @@ def _watching(model: Module | None, scaler: torch.amp.GradScaler | None) -> Iter
             yield
         except Exception as error:
             _session.note_birthplace(error)
+            raise
+        except SystemExit as stop:
+            if stop.code:
+                _session.explain_exit()
             raise
     check()  # not while another exception is on its way out: the fault then stays pending
 
@@ -126,7 +131,7 @@ def _stop_in_child() -> None:
     _lock = threading.RLock()
     while _shared:
         _shared.popitem()[1][1].close()
-    library.stop_observing()
+    library.stop_observing(is_forked=True)
 
 
 in_forked_child(_stop_in_child)

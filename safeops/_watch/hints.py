@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from safeops._watch.records import Suspect
-from safeops._watch.tape import SOFTMAXES, Birth
+from safeops._watch.tape import ADDING_A_MASK, SOFTMAXES, Birth
 
 _DIVISIONS = ("div", "divide", "true_divide")
 _ROOTS = ("sqrt", "rsqrt", "pow", "norm", "linalg_norm", "linalg_vector_norm", "std", "hypot", "cdist", "dist")
-_LOGARITHMS = ("log", "log2", "log10")
+_LOGARITHMS = ("log", "log2", "log10", "log1p")
 _SUMS = ("add", "sub", "subtract", "sum", "mean", "cumsum")
 # From finite numbers, these make an infinity only by overflowing.
 _OVERFLOWING = (
@@ -62,13 +62,26 @@ def _of_derivative(birth: Birth, forward: str) -> str | None:
             return "the forward pass divided by 0, and masking the result does not mend the gradient"
     if math.isnan(birth.value):
         return _of_nan_from_infinity(birth) if birth.infinity else None
-    return _of_overflow(birth)
+    return None if birth.infinity else _of_overflow(birth)
 
 
 def _of_infinity(birth: Birth) -> str | None:
-    if birth.call.op in _LOGARITHMS:
-        return "the log of 0; clamp the input, or use log_softmax or logsigmoid in place of a log after them"
-    return "a division by 0" if _divides_by_zero(birth) else _of_overflow(birth)
+    op = birth.call.op
+    if op == "cross_entropy_loss" and birth.infinity:
+        return "a masked logit counts in the loss: the label names it, or label smoothing gives it a share"
+    if birth.infinity and op not in ADDING_A_MASK:
+        return None
+    if op == "ctc_loss":
+        return "no alignment exists, as when a target is too long for its input; zero_infinity=True skips such samples"
+    if op in _LOGARITHMS:
+        return "the log of 0" + (_underflow(birth) or "; clamp the input, or use log_softmax or logsigmoid")
+    if op == "pow" and birth.operands[:1] == (None,) and (birth.operands[1] or 0) < 0:  # it wrote over its base
+        return "a negative power of 0, or of nearly 0"
+    return "a division by 0" + _underflow(birth) if _divides_by_zero(birth) else _of_overflow(birth)
+
+
+def _underflow(birth: Birth) -> str:
+    return "; in float16 an epsilon below 6e-8 underflows to 0" if birth.memory.dtype is torch.float16 else ""
 
 
 def _of_overflow(birth: Birth) -> str | None:
@@ -87,20 +100,22 @@ def _of_overflow(birth: Birth) -> str | None:
 
 def _of_nan_from_infinity(birth: Birth) -> str | None:
     op = birth.call.op
-    if op in SOFTMAXES and birth.infinity and birth.infinity.value < 0:
+    is_masked = birth.infinity and birth.infinity.value < 0 and birth.origin is birth
+    if op == "cross_entropy_loss" and is_masked:
+        return "a row is wholly masked, a masked class has a soft label (0 * inf), or every label is ignored"
+    if op in SOFTMAXES and is_masked:
         return "a row is wholly masked, so it cannot be normalized; leave one element unmasked, or zero the row"
     if op in _SUMS:
         return "inf - inf"
     if op in ("mul", "multiply"):
-        return "0 * inf; to mask, use masked_fill or where in place of a product"
+        return "0 * inf" + ("" if birth.call.node else "; to mask, use masked_fill or where in place of a product")
     return "inf / inf" if op in _DIVISIONS else None
 
 
 def _of_nan(birth: Birth) -> str | None:
     op, read, made = birth.call.op, math.prod(birth.call.input_shape), math.prod(birth.memory.shape)
     if op in _DIVISIONS:
-        is_half = birth.memory.dtype is torch.float16
-        return "0 / 0" + ("; in float16 an epsilon below 6e-8 underflows to 0" if is_half else "")
+        return "0 / 0" + _underflow(birth)
     if op in _LOGARITHMS:
         return "the log of a negative number"
     if op in ("sqrt", "rsqrt"):

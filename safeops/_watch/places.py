@@ -15,7 +15,7 @@ from safeops._faults import place
 from safeops._faults.place import Place
 
 # Their functions are written in Python, and are one op to whoever calls them.
-_COMPOSITES = ("torch.nn.functional", "torch.functional", "torch.nn.utils.", "torch.distributions.")
+_COMPOSITES = ("torch.nn.functional", "torch.functional", "torch.nn.utils.clip_grad", "torch.distributions.")
 _NOWHERE = Place(None, None, None)
 
 
@@ -38,6 +38,7 @@ def locate(_: bytes) -> tuple[str, list[str] | None, bool]:
     frames = list(_frames(sys._getframe(1)))
     inside = frames[: next((at for at, frame in enumerate(frames) if not place.is_internal(frame)), len(frames))]
     functions = [frame.f_code.co_name for frame in inside if _is_composite(frame)]
+    functions += ["div"] * (not functions and any(frame.f_code.co_name == "__rdiv__" for frame in inside))  # `1 / x`
     where = WatchedPlace(
         place.current_place(),
         functions[-1].removesuffix("_") if functions else None,

@@ -90,7 +90,8 @@ class Sink(enum.Enum):
     LOSS = enum.auto()
     GRADIENT = enum.auto()
     GRADIENT_AT_STEP = enum.auto()
-    PARAMETER = enum.auto()
+    PARAMETER = enum.auto()  # after a step
+    LEAF = enum.auto()  # that was given a gradient, and may have been updated by hand
 
 
 class Suspect(NamedTuple):
@@ -106,6 +107,7 @@ class Suspect(NamedTuple):
     leaf: Memory | None = None  # whose gradient or new value this is
     models: tuple[Label, ...] = ()  # the watched ones that it belongs to, other than through `leaf`
     optimizer: weakref.ref[Optimizer] | None = None
+    since: int = 0  # the sequence number at which its step began
 
     def harm(self) -> list[Found]:
         is_output = self.sink in (Sink.OUTPUT, Sink.OUTPUT_IN_EVAL)

@@ -30,7 +30,7 @@ def for_origin(suspect: Suspect | None, found: Found) -> Fault:
     birth = found.birth.origin
     origin, call, total = _origin(birth), _blamed(birth), math.prod(birth.memory.shape)
     name = _name_of_state(birth.memory, suspect) if birth.is_foreign or is_step(birth) else None
-    summary = f"{birth.count:,} of {total:,} values" + (f"; {_reached(suspect, found)}" if suspect else "")
+    summary = [f"{birth.count:,} of {total:,} values"] * (total > 1) + ([_reached(suspect, found)] if suspect else [])
     finding = Finding(
         NonFiniteError,
         name or ("input" if birth.is_foreign else "grad" if origin.phase == "backward" else "output"),
@@ -39,7 +39,7 @@ def for_origin(suspect: Suspect | None, found: Found) -> Fault:
         birth.count,
         total,
         "",
-        (summary, *_history(found.birth, name)),
+        tuple(filter(None, ("; ".join(summary), *_history(found, name)))),
         headline=_made(birth, name),
         origin=origin,
         hints=hints.hints_for(found.birth, suspect),
@@ -58,10 +58,10 @@ def for_model(model: WatchedModel, sighting: Sighting | None, suspect: Suspect |
     else:
         assert suspect is not None
         value, shown, notes, name = suspect.value, found, [], _name_of_sink(suspect, model)
-        phase = {Sink.LOSS: "forward", Sink.PARAMETER: "step"}.get(suspect.sink, "backward")
+        phase = {Sink.LOSS: "forward", Sink.PARAMETER: "step", Sink.LEAF: "step"}.get(suspect.sink, "backward")
         where, replica = _blamed(birth).where.place._replace(module=model.label.described()), None
     state = _name_of_state(birth.memory, suspect, model) if birth.is_foreign or is_step(birth) else None
-    notes += [f"{_made(birth, state)}{_at(_blamed(birth))}", *_history(found.birth, state)]
+    notes += [f"{_made(birth, state)}{_at(_blamed(birth))}", *_history(found, state)]
     if suspect and suspect.value is not value:
         notes.append(_reached(suspect, found, model))
     memory = memory_of(value)
@@ -112,7 +112,7 @@ def _made(birth: Birth, name: str | None = None) -> str:
     if birth.is_foreign:
         return f"{subscript(name, position)} was {birth.value} already" if name else f"{birth.value} came in{at}"
     if is_step(birth):
-        return f"{birth.call.op} made {birth.value} in {subscript(name or 'a parameter', position)}"
+        return f"{birth.call.op} made {birth.value} in {subscript(name or 'parameter', position)}"
     op = _op(birth)
     if birth.call.kind == "collective":
         return f"{birth.value} came from another rank through {op}{at}"
@@ -132,9 +132,9 @@ def _at(call: Call) -> str:
     return (f", at {show_line(line)}" if line else "") + (f", in {module.path}" if module and module.path else "")
 
 
-def _history(last: Birth, name: str | None) -> list[str]:
-    """`last` made the value that did harm, and `name` is that of the parameter or buffer where it began."""
-    birth, notes = last.origin, []
+def _history(found: Found, name: str | None) -> list[str]:
+    """`name` is that of the parameter or buffer where it began."""
+    last, birth, notes = found.birth, found.birth.origin, []
     call = birth.call
     if birth.is_foreign:
         notes.append(_from_outside(birth, name))
@@ -145,12 +145,14 @@ def _history(last: Birth, name: str | None) -> list[str]:
     elif call.op != _op(birth) and call.kind == "op" and _from(birth):
         notes.append(f"inside it, {call.op} made it{_from(birth)}")
     if last is not birth:
-        notes.append(f"that became NaN later: {_made(last)}{_at(_blamed(last))}")
+        notes.append(
+            f"that became {'NaN' if math.isnan(last.value) else last.value} later: {_made(last)}{_at(_blamed(last))}"
+        )
     elif given := last.infinity:
         maker = "that came in from outside" if given.is_foreign else f"from {_op(given)}{_at(_blamed(given))}"
         notes.append(f"it was given {given.value} {maker}")
-    if last.earlier:
-        notes.append(f"other elements were NaN before, from {last.earlier.name or 'outside'}{_at(last.earlier)}")
+    if found.rival and (rival := found.rival.origin).cause != birth.cause:
+        notes.append(f"another value may have reached it too: {_made(rival)}{_at(_blamed(rival))}")
     return notes
 
 
@@ -173,8 +175,8 @@ def _reached(suspect: Suspect, found: Found, model: WatchedModel | None = None) 
 def _name_of_sink(suspect: Suspect, model: WatchedModel | None) -> str:
     if suspect.leaf is None:
         return str(suspect.name)
-    name = _name_of_state(suspect.leaf, suspect, model) or "a leaf tensor"
-    return name if suspect.sink is Sink.PARAMETER else f"{name}.grad"
+    name = _name_of_state(suspect.leaf, suspect, model) or "leaf"
+    return name if suspect.sink in (Sink.PARAMETER, Sink.LEAF) else f"{name}.grad"
 
 
 def _name_of_state(memory: Memory, suspect: Suspect | None, model: WatchedModel | None = None) -> str | None:
@@ -193,6 +195,9 @@ def _name_of_state(memory: Memory, suspect: Suspect | None, model: WatchedModel 
                     if "param_names" in group
                     else f'param_groups[{number}]["params"][{at}]'
                 )
+            for key, state in optimizer.state.get(parameter, {}).items() if optimizer else ():
+                if isinstance(state, Tensor) and memory.is_in(state):
+                    return f'optimizer.state[...]["{key}"]'
     return None
 
 

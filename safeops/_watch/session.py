@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import traceback
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.amp import GradScaler
 from torch.nn import Module
 
 from safeops import _nested, _torch_internals
-from safeops._faults import optimizers, pending_faults, place
+from safeops._faults import batches, optimizers, pending_faults, place
 from safeops._faults.errors import SafeOpsError, add_note
 from safeops._native import library
 from safeops._watch import places, tape
@@ -38,7 +38,8 @@ class Session:
         self.models: list[WatchedModel] = []
         self.watches_all = False  # some block has no model
         self.given_scalers: list[GradScaler] = []
-        self.seen_scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self.is_at_step = False  # the coming wait is an optimizer's
+        self._seen_scalers: dict[GradScaler, int] = {}  # with the backward passes that had ended by then
         self.backward_passes = 0
         self._suspects: list[Suspect] = []
         self._passes = self._passes_at_last_wait = 0
@@ -48,6 +49,7 @@ class Session:
     def open(self, stack: contextlib.ExitStack) -> None:
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled kernel is many ops at once
         optimizers.arm()
+        stack.enter_context(batches.noting())
         StepRecorder(self).open(stack)
         stack.enter_context(_torch_internals.around_backward(self._run_backward))
         stack.enter_context(self._noticing_scalers())
@@ -67,6 +69,9 @@ class Session:
         with self._lock:
             self._suspects.append(Suspect(sink, value, destination, self.backward_passes, self._passes, **details))
 
+    def notice(self, scaler: GradScaler) -> None:
+        self._seen_scalers[scaler] = self.backward_passes
+
     def begin_pass(self) -> None:
         self._passes += 1
         if self._passes - self._passes_at_last_wait > _MOST_PASSES:
@@ -77,13 +82,25 @@ class Session:
         has_note = any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ()))
         if has_note or not isinstance(error, Exception) or (isinstance(error, SafeOpsError) and error.origin):
             return
-        with contextlib.suppress(RuntimeError):  # the error may be the end of the CUDA context
-            held = [(name, value) for name, tensor in _tensors_in_hand(error) if (value := tape.look(tensor))]
+        if found := self._first_bad(_tensors_in_hand(error)):
+            name, birthplace = found
+            add_note(error, f"{_NOTE} {name} held a NaN or +inf:\n{birthplace}")
+            if isinstance(error, SafeOpsError):
+                error.origin = birthplace.origin
+
+    def explain_exit(self) -> None:
+        """A script often looks at its loss, and exits before backward."""
+        if not pending_faults.fault_counts() and not self._suspects and (found := self._first_bad(())):
+            print(f"safeops.watch: at exit, {found[0]} held a NaN or +inf:\n{found[1]}", file=sys.stderr)
+
+    def _first_bad(self, tensors: Iterable[tuple[str, Tensor]]) -> tuple[str, SafeOpsError] | None:
+        with contextlib.suppress(RuntimeError):  # the program may have ended the CUDA context
+            tested = library.take_last_tested()
+            held = [(f"`{name}`", value) for name, tensor in tensors if (value := tape.look(tensor))]
+            held += [("the last tensor that the program tested", tested)] if tested else []
             if held and library.settle_tape() and (found := self._blame.in_hand(held, self.models)):
-                name, birthplace = found[0], found[1].to_error()
-                add_note(error, f"{_NOTE} `{name}` held a NaN or +inf:\n{birthplace}")
-                if isinstance(error, SafeOpsError):
-                    error.origin = birthplace.origin
+                return found[0], found[1].to_error()
+        return None
 
     def _stop_waiting(self) -> None:
         with contextlib.suppress(ValueError):  # a forked child has none
@@ -95,7 +112,7 @@ class Session:
 
         @functools.wraps(scale)
         def noticed(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
-            self.seen_scalers.add(scaler)
+            self.notice(scaler)
             return scale(scaler, *args, **kwargs)
 
         GradScaler.scale = noticed  # type: ignore[method-assign, assignment]
@@ -135,7 +152,7 @@ class Session:
             return
         if torch.compiler.is_compiling() or _torch_internals.is_jit_tracing() or not place.is_in_one_module():
             return
-        if _torch_internals.in_backward() or _torch_internals.is_replica(module):
+        if _torch_internals.in_backward() or _torch_internals.is_replica(module) or library.is_in_function():
             return
         self.begin_pass()
         line = _users_line()
@@ -148,6 +165,10 @@ class Session:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # nothing can be read
             return lambda: None
         self._take_gradients(lambda: None)
+        is_at_step, self.is_at_step = self.is_at_step, False
+        for leaf in () if is_interim or is_at_step else library.take_leaves():
+            if value := tape.look(leaf):
+                self.suspect(Sink.LEAF, value, leaf=tape.memory_of(value))
         with self._lock:
             suspects, self._suspects, self._passes_at_last_wait = self._suspects, [], self._passes
         return functools.partial(self._conclude, suspects, is_interim)
@@ -163,13 +184,20 @@ class Session:
             if not each.value.is_clean()
             and not (each.sink is Sink.OUTPUT_IN_EVAL and each.backward_passes < self.backward_passes)
         ]
+        if is_interim:  # a backward pass may yet follow the latest of these
+            recent = self._passes - _MOST_PASSES // 2
+            undecided = [each for each in suspects if each.sink is Sink.OUTPUT_IN_EVAL and each.passes > recent]
+            suspects = [each for each in suspects if each.sink is not Sink.OUTPUT_IN_EVAL or each.passes <= recent]
+            with self._lock:
+                self._suspects[:0] = undecided
         faults = self._blame.faults_of(suspects, self.models, self.watches_all, self._may_overflow)
         if not is_interim:
             self._blame.forget_reports()
+            self._seen_scalers = {each: at for each, at in self._seen_scalers.items() if at == self.backward_passes}
         pending_faults.file(faults)
 
     def _may_overflow(self) -> bool:
-        scalers = [*self.given_scalers, *self.seen_scalers]
+        scalers = [*self.given_scalers, *self._seen_scalers]
         return any(scaler.is_enabled() and scaler.get_scale() >= _HOPELESS_SCALE for scaler in scalers)
 
 

@@ -6,10 +6,11 @@ A census of each of the step's own ops would cost about as much as the step.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 from torch.amp import GradScaler
@@ -27,9 +28,14 @@ if TYPE_CHECKING:
     from safeops._watch.session import Session
 
 
+class _Before(NamedTuple):
+    sequence_number: int
+    values: list[list[tape.Value]]  # each list has one for each parameter
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.before: weakref.WeakKeyDictionary[Optimizer, list[tape.Value]] = weakref.WeakKeyDictionary()
+        self.before: weakref.WeakKeyDictionary[Optimizer, _Before] = weakref.WeakKeyDictionary()
 
 
 class StepRecorder:
@@ -45,13 +51,15 @@ class StepRecorder:
     def before_check(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
         """Clipping, for one, comes after backward."""
         if scaler is not None:
-            self._session.seen_scalers.add(scaler)
+            self._session.notice(scaler)
+        self._session.is_at_step = True
         if scaler is not None or hasattr(optimizer, "found_inf"):  # with which a fused step skips itself
             return
         parameters = _parameters(optimizer)
         for parameter, value in zip(parameters, _look_at_gradients(parameters), strict=True):
             if value:
-                self._session.suspect(Sink.GRADIENT_AT_STEP, value, leaf=tape.memory_of_tensor(parameter))
+                leaf = tape.memory_of_tensor(parameter)
+                self._session.suspect(Sink.GRADIENT_AT_STEP, value, leaf=leaf, optimizer=weakref.ref(optimizer))
 
     @contextlib.contextmanager
     def around_closure(self, optimizer: Optimizer) -> Iterator[None]:
@@ -61,7 +69,16 @@ class StepRecorder:
         self._begin(optimizer)
 
     def _begin(self, optimizer: Optimizer, *_: Any) -> None:
-        self._thread.before[optimizer] = library.look_at_each(_local_parts(_parameters(optimizer)))
+        parameters = _parameters(optimizer)
+        before = _Before(
+            values=[library.look_at_each(_local_parts(parameters))], sequence_number=library.sequence_number()
+        )
+        if optimizer not in self._thread.before:  # its state may have come with a checkpoint
+            states = [optimizer.state.get(each, {}).values() for each in parameters]
+            for column in itertools.zip_longest(*states):
+                tensors = [each if isinstance(each, Tensor) else None for each in column]
+                before.values.append(library.look_at_each(_local_parts(tensors)))
+        self._thread.before[optimizer] = before
         library.exchange_stepping(0)
 
     def _end(self, optimizer: Optimizer, *_: Any) -> None:
@@ -69,12 +86,19 @@ class StepRecorder:
         self._record(optimizer)
 
     def _record(self, optimizer: Optimizer) -> None:
-        parameters, before = _parameters(optimizer), self._thread.before.pop(optimizer, None)
-        if before is None or len(before) != len(parameters):  # it was a subclass's call of its base's step
+        parameters, before = _parameters(optimizer), self._thread.before.get(optimizer)
+        if before is None:  # the watch began inside the step
             return
-        op, written = f"{type(optimizer).__name__}.step", _local_parts(parameters)
-        for value in filter(None, library.record_step(op, written, before, _look_at_gradients(parameters))):
-            self._session.suspect(Sink.PARAMETER, value, leaf=tape.memory_of(value), optimizer=weakref.ref(optimizer))
+        written = _local_parts(parameters)
+        if before.values and len(before.values[0]) == len(parameters):
+            inputs = [*before.values, _look_at_gradients(parameters)]
+            values = library.record_step(f"{type(optimizer).__name__}.step", written, inputs)
+        else:  # a subclass has gone on after its base's step, and those ops were watched one by one
+            values = library.look_at_each(written)
+        before.values.clear()
+        for value in filter(None, values):
+            leaf, owner = tape.memory_of(value), weakref.ref(optimizer)
+            self._session.suspect(Sink.PARAMETER, value, leaf=leaf, optimizer=owner, since=before.sequence_number)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

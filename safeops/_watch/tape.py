@@ -15,16 +15,9 @@ from safeops._watch.places import WatchedPlace
 
 Value = Any  # a library.Value: what one tensor held at one moment. It is complete after the next wait
 _NUMBERS = (math.nan, math.inf, -math.inf)
-# These give a row of nothing but -inf a NaN, and are what masks are made for.
-SOFTMAXES = (
-    "softmax",
-    "log_softmax",
-    "_softmax",
-    "_log_softmax",
-    "softmin",
-    "scaled_dot_product_attention",
-    "cross_entropy_loss",
-)
+SOFTMAXES = ("softmax", "log_softmax", "_softmax", "_log_softmax", "softmin")
+ADDING_A_MASK = ("baddbmm", "addmm", "scaled_dot_product_attention")
+_TAKING_MASKS = (*SOFTMAXES, *ADDING_A_MASK, "cross_entropy_loss")
 
 
 class Call(NamedTuple):
@@ -64,7 +57,6 @@ class Birth(NamedTuple):
     position: int
     operands: tuple[float | None, ...]
     infinity: Birth | None  # which this NaN was made from
-    earlier: Call | None  # made other NaNs of the same tensor
     forward: Call | None  # whose backward this is
     is_second_derivative: bool
 
@@ -74,8 +66,8 @@ class Birth(NamedTuple):
         given = self.infinity
         if given is None or given.is_constant:
             return self
-        is_mask = given.is_foreign and (not given.memory.shape or (given.value < 0 and self.call.op in SOFTMAXES))
-        return self if is_mask else given
+        is_mask = given.value < 0 and self.call.op in _TAKING_MASKS and (given.is_foreign or given.call.op == "log")
+        return self if is_mask or (given.is_foreign and not given.memory.shape) else given.origin
 
     @property
     def cause(self) -> tuple[int, int]:
@@ -91,6 +83,7 @@ class Found(NamedTuple):
     count: int  # type: ignore[assignment]
     position: int
     birth: Birth
+    rival: Birth | None  # of other NaNs that the tensor may hold
 
 
 def look(tensor: Tensor, distrusts_host: bool = False) -> Value | None:
@@ -110,8 +103,8 @@ def memory_of_tensor(tensor: Tensor) -> Memory:
 def found_in(value: Value, may_be_mask: bool = False) -> list[Found]:
     """In order of position, and without the -inf of what may be a mask."""
     found = [
-        Found(complex(*parts) if parts else _NUMBERS[kind], count, position, _birth(birth))
-        for kind, count, position, parts, birth in value.findings()
+        Found(complex(*parts) if parts else _NUMBERS[kind], count, position, _birth(birth), rival and _birth(rival))
+        for kind, count, position, parts, birth, rival in value.findings()
         if not (may_be_mask and _NUMBERS[kind] < 0)
     ]
     return sorted(found, key=lambda each: each.position)
@@ -123,7 +116,7 @@ def _call(fields: Any) -> Call:
 
 
 def _birth(fields: Any) -> Birth:
-    call, is_foreign, is_constant, kind, memory, count, position, operands, infinity, earlier, forward, twice = fields
+    call, is_foreign, is_constant, kind, memory, count, position, operands, infinity, forward, twice = fields
     return Birth(
         _call(call),
         is_foreign,
@@ -134,7 +127,6 @@ def _birth(fields: Any) -> Birth:
         position,
         operands,
         infinity and _birth(infinity),
-        earlier and _call(earlier),
         forward and _call(forward),
         twice,
     )

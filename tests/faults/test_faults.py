@@ -56,6 +56,9 @@ def test_the_text(device, monkeypatch):
         "  in:   semseg.0 (Embedding(151, 8))",
         f"  at:   {os.path.join('tests', 'faults', 'test_faults.py')}:{line} in test_the_text",
         "  note: 30 of 3,000 indices are out of range, all of them 255",
+        "  note: the valid ones are all 0",
+        "  note: they lie only at row ends, in 3 of the 60 rows",
+        "  note: they lie within rows 17 to 19 and columns 40 to 49 of 20 x 50",
         "  help: 255 likely marks unlabelled pixels, and embedding has no ignore_index; map it to a valid index first, "
         "and mask the result",
     ]

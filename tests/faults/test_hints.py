@@ -127,13 +127,14 @@ RULES = {
     "tokens were added": (
         [
             lambda: lookup([5, 50258, 7], 50257),
-            lambda: classify([3, 6000], 6000),
+            lambda: classify([3, 32000], 32000),
             lambda: lookup([[100]], 100, "wte"),
             lambda: lookup([[7, 9, 100, 101]], 100),
         ],
         [
             lambda: lookup([5, 90000], 50257),
             lambda: lookup([0, 2], 2),
+            lambda: classify([3, 6000], 6000),
             lambda: lookup([5, 943], 943, "user_emb"),
             lambda: lookup([[100]], 100),
             lambda: lookup([0, 16], 16, "token_type_embeddings"),

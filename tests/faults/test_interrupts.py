@@ -80,7 +80,7 @@ def test_anywhere_in_a_guarded_op(mode, device):
             assert torch.is_grad_enabled()
             assert fault_of(lambda: (table.gather(0, bad), safeops.check())).value == 7
         forget_faults()
-    assert interrupts > 50
+    assert (interrupts > 50, (table.requires_grad_() * 2).requires_grad) == (True, True)
 
 
 @pytest.mark.simulator

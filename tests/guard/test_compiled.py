@@ -102,14 +102,12 @@ def test_one_graph_for_many_layers_names_the_right_one(device):
 
 
 @pytest.mark.parametrize(("sizes", "path"), [((9, 5), "blocks.1.table"), ((5, 5), None)])
-def test_a_compiled_method_names_its_module_or_none(sizes, path):
-    class Outer(Model):
-        @torch.compile(backend="aot_eager", fullgraph=True)
-        def second(self, ids):
-            return self.blocks[1](ids)
+def test_a_compiled_function_names_its_module_or_none(sizes, path):
+    run = torch.compile(lambda block, ids: block(ids), backend="aot_eager", fullgraph=True)
 
+    class Outer(Model):
         def forward(self, ids):
-            return self.second(ids)
+            return run(self.blocks[1], ids)
 
     model = Outer()
     for block, size in zip(model.blocks, sizes, strict=True):
@@ -132,17 +130,13 @@ def test_a_region_that_is_traced_once_names_no_instance():
 
 
 def test_an_assert_statement_on_a_tensor(device):
-    @torch.compile(fullgraph=True)
-    def scaled(x):
-        assert (x > 0).all(), "not positive"
-        return x * 2
-
-    x = torch.ones(3, device=device)
+    source, names = "def scaled(x):\n    assert (x > 0).all(), 'not positive'\n    return x * 2", {}
+    exec(compile(source, "program.py", "exec"), names)  # out of the reach of pytest, which rewrites an assert
+    scaled, x = torch.compile(names["scaled"], fullgraph=True), torch.ones(3, device=device)
     with safeops.guard():
         assert_equal(scaled(x), x * 2)
         fault = fault_of(scaled, -x)
-    assert (fault.op, fault.call_site.lineno) == ("_assert_async", scaled.__wrapped__.__code__.co_firstlineno + 2)
-    assert "not positive" in str(fault)
+    assert (fault.op, fault.call_site, "not positive" in str(fault)) == ("_assert_async", ("program.py", 2), True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.bool])
@@ -158,11 +152,11 @@ def test_tables_of_unusual_dtypes(dtype, device):
 @pytest.mark.parametrize("subscript", [lambda x, m, i: x[m, i], lambda x, m, i: x[i, :, m], lambda x, m, i: x[:, i, m]])
 def test_a_bad_index_beside_a_mask_reads_zeros(subscript, device):
     x, mask = torch.rand(3, 3, 3, device=device) + 1, torch.tensor([True, False, True], device=device)
-    bad = torch.tensor([1, 5], device=device)
+    bad = torch.tensor([[1], [5]], device=device)
     with safeops.collect() as faults, safeops.guard():
         result = torch.compile(subscript, backend="aot_eager", fullgraph=True)(x, mask, bad)
         expected = subscript(x, mask, bad)
-    assert ({fault.value for fault in faults}, int(result.eq(0).sum())) == ({5}, 3)
+    assert ({fault.value for fault in faults}, int(result.eq(0).sum())) == ({5}, 6)
     assert_equal(result, expected)
 
 
@@ -292,16 +286,12 @@ def test_inside_transforms(device):
         batched = torch.compile(torch.func.vmap(lambda x, i: x.gather(0, i)), fullgraph=True)
         gradient = torch.compile(torch.func.grad(lambda x, i: x.gather(1, i).sum()), fullgraph=True)
         assert [fault_of(function, x, i).value for function in (batched, gradient)] == [3, 3]
-        for select, text in [
-            (lambda x, i: x * F.one_hot(i[:, 0], 3), "one_hot: Class values"),
-            (lambda x, i: x.take_along_dim(i, 1), "[1, 0] is 3"),
-        ]:
-            gradient = torch.func.grad(lambda x, i, select=select: select(x, i).sum())
-            assert text in str(fault_of(torch.compile(gradient, backend="aot_eager", fullgraph=True), x, i))
+        gradient = torch.func.grad(lambda x, i: (x * F.one_hot(i[:, 0], 3)).sum())
+        assert "one_hot: Class values" in str(fault_of(torch.compile(gradient, backend="aot_eager"), x, i))
 
 
 def attend():
-    states, bias = torch.ones(1, 1, 8, 16), torch.ones(8)
+    states, bias = torch.ones(1, 1, 16, 16), torch.ones(16)
     return flex_attention, states, states, states, lambda score, b, h, q, k: score + bias[q] + bias[k]
 
 
@@ -311,6 +301,7 @@ OUT_OF_REACH = {
     "index on a TwoTensor": lambda: (lambda x: x[ZERO][ZERO], TwoTensor(ONE, ONE * 2)),
     "embedding under a vmap over its table": lambda: (torch.func.vmap(F.embedding), ZERO, ONE),
     "one_hot under vmap": lambda: (torch.func.vmap(lambda i: F.one_hot(i, 2)), ZERO),
+    "take_along_dim under torch.func": lambda: (torch.func.grad(lambda x: x.take_along_dim(ZERO, 0).sum()), ONE[0]),
     "take_along_dim under vmap": lambda: (torch.func.vmap(lambda x, i: x.take_along_dim(i, 0)), ONE[0], ZERO),
 }
 

@@ -179,6 +179,15 @@ def test_views():
     assert (internals.bytes_of(base.clone())[0] != storage, internals.bytes_of(base.to_sparse())) == (True, None)
 
 
+def test_versions():
+    base = torch.ones(4)
+    before = internals.version(alias := base.detach())
+    base[1:].add_(1)
+    assert internals.version(alias) == before + 1
+    with torch.inference_mode():
+        assert internals.version(torch.ones(1)) is None
+
+
 def test_dtensor():
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -374,14 +383,11 @@ def test_a_note_on_dynamos_node_reaches_the_next_tracer(probe):
 
 
 def test_dynamo_makes_a_node_of_an_assert(monkeypatch):
-    def function(x):
-        assert x > 0, "negative"
-        return x + 1
-
-    nodes = []
+    names, nodes = {}, []
+    exec("def function(x):\n    assert x > 0, 'negative'\n    return x + 1", names)  # which pytest would rewrite
     monkeypatch.setattr(torch.fx.proxy.TracerBase, "create_node", torch.fx.proxy.TracerBase.create_node)
     internals.on_traced_assert(nodes.append)
-    torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(()))
+    torch.compile(names["function"], backend="aot_eager", fullgraph=True)(torch.ones(()))
     assert [node.target for node in nodes] == [torch._assert_async]
 
 
@@ -574,3 +580,25 @@ def test_a_restarted_scaler_unscales_again(updates):
     scaler.scale(weight).backward()
     scaler.step(optimizer)
     assert weight.item() == -1
+
+
+# Data loaders
+
+
+def test_the_keys_of_each_batch():
+    source = """
+        import torch
+        from safeops import _torch_internals as internals
+
+        def notice(fetch: internals.Fetch, data):
+            print(fetch.number, fetch.keys, (data // 10).tolist())
+
+        internals.observe_loaders([1], notice)
+        data = torch.arange(4) * 10
+        for options in ({}, {"num_workers": 2}, {"num_workers": 1, "in_order": False}):
+            list(torch.utils.data.DataLoader(data, 2, sampler=[3, 1, 0], **options))
+        with internals.loaders_unobserved():
+            list(torch.utils.data.DataLoader(data))
+    """
+    known, unknown = ["0 [3, 1] [3, 1]", "1 [0] [0]"], ["0 None [3, 1]", "1 None [0]"]
+    assert run_script(source).stdout.splitlines() == known * 2 + unknown

@@ -65,6 +65,11 @@ def test_the_launch_bound_step(run):
     assert [verdict["at_most"] for verdict in report["targets"]] == [1.3, 1.3]
 
 
+def test_a_loader(run):
+    report = run("-s", "loaders", "-k", "token lists")
+    assert [(verdict["at_most"], "a loader" in verdict["target"]) for verdict in report["targets"]] == [(1.02, True)]
+
+
 def test_whole_steps(run):
     report = run("-s", "steps")
     assert {row["model"]: list(row["speedups"]) for row in report["steps"]} == {

@@ -45,7 +45,9 @@ def test_every_op_is_in_the_table_of_cases():
 
 
 def test_imports_run_one_way():
-    layers = "_loading _torch_internals _native _nested _faults _ops _compile _guard _watch _parallel parallel nn"
+    layers = (
+        "_loading _torch_internals _native _nested _faults _saved _ops _compile _guard _watch _parallel parallel nn"
+    )
     order = [
         *layers.split(),
         "torch_scatter",

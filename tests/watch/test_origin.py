@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import math
 import os
 import pickle
 import weakref
@@ -147,6 +148,89 @@ def test_what_does_no_harm_is_no_fault_and_takes_no_blame(device):
     x = torch.tensor([1.0, 2.0], device=device, requires_grad=True)
     assert faults_of(lambda: harmless().sum().backward()) == []
     assert only_fault(lambda: (harmless() + (-x).sqrt()).sum().backward()).origin.op == "sqrt"
+
+
+@pytest.mark.parametrize(
+    "join", [lambda a, b: torch.where(a.isnan(), b, a), lambda a, b: torch.cat([a, b])[2:], lambda a, b: (a * b)[1:]]
+)
+def test_a_harmless_nan_that_shares_a_tensor_with_the_cause(join, device):
+    def program():
+        harmless = zeros / zeros
+        (weight * join(harmless, (zeros - 1).sqrt())).sum().backward()
+
+    zeros, weight = torch.zeros(2, device=device), torch.ones((), device=device, requires_grad=True)
+    fault = only_fault(program)
+    assert (fault.origin.op, "may have reached it too: div made nan" in str(fault)) == ("sqrt", True)
+
+
+def test_an_overflow_beside_a_mask_is_no_masked_row(device):
+    mask = torch.full((1, 2, 2), -INF, device=device, dtype=torch.half).triu(1)
+    fault = fault_of_loss(lambda x: mask.baddbmm(x, x.mT).softmax(-1), [[[300.0], [1.0]]], device, torch.half)
+    assert (fault.origin.op, "65,504" in str(fault), "wholly masked" in str(fault)) == ("baddbmm", True, False)
+
+
+def test_a_masked_target(device):
+    mask = torch.tensor([[True, False]], device=device)
+    fault = fault_of_loss(lambda x: F.cross_entropy(x.masked_fill(mask, -INF), labels(x, 0)), [[1.0, 2.0]], device)
+    assert (fault.origin.op, "the label names it" in str(fault)) == ("cross_entropy", True)
+
+
+@pytest.mark.parametrize("rows", [4, 1000])
+@pytest.mark.parametrize("kind", [safeops.nn.Embedding, safeops.nn.EmbeddingBag, nn.Embedding])
+def test_a_value_is_followed_through_our_own_kernels(kind, rows, device):
+    table = kind(rows, 64).to(device)
+    optimizer = torch.optim.SGD(table.parameters())
+    with safeops.guard(on_fault="defer"), safeops.watch(), pytest.raises(safeops.NonFiniteError) as caught:  # noqa: PT012
+        (table(torch.tensor([[1, 2]], device=device)) * 0).sqrt().sum().backward()
+        optimizer.step()
+    assert (caught.value.origin.op, bool(table.weight.isfinite().all())) == ("sqrt", True)
+
+
+def test_what_is_masked_after_a_module_in_training_is_no_fault(device):
+    x, root = -torch.ones(2, device=device, requires_grad=True), Apply(lambda _, x: x + x.detach().sqrt())
+    assert faults_of(lambda: checkpoint(root, x, use_reentrant=True).nan_to_num().sum().backward()) == []
+    root.eval()
+    assert faults_of(lambda: [root(x).nan_to_num().sum().backward() for _ in range(100)]) == []
+
+
+def test_every_way_to_spoil_a_parameter(device):
+    class Rescaling(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            super().step()
+            weight.div_(0)
+
+    def in_a_subclass():
+        Rescaling([weight]).step()
+
+    def by_hand():
+        weight.data -= (weight.grad - 1).log()
+
+    def from_a_loaded_state():
+        optimizers.append(optimizer := torch.optim.SGD([weight], momentum=0.9))
+        optimizer.state[weight]["momentum_buffer"] = torch.from_numpy(np.full(1, NAN, np.float32)).to(device)
+        optimizer.step()
+
+    optimizers = [torch.optim.SGD([torch.ones(1)])]  # which gives the base's step its hooks too
+    for update, op in [(in_a_subclass, "div"), (by_hand, "log"), (from_a_loaded_state, None)]:
+        weight = torch.ones(1, device=device, requires_grad=True)
+        fault = only_fault(lambda weight=weight, update=update: (weight.sum().backward(), update()))
+        assert fault.origin.op == op
+    assert ("momentum_buffer" in fault.argument, "checkpoint" in str(fault)) == (True, True)
+
+
+def test_a_program_that_stops_at_its_own_test_learns_of_the_birthplace(device, capsys):
+    def program(stop):
+        best = torch.tensor(INF)  # noqa: F841  (which is on purpose)
+        if not math.isfinite(torch.tensor(-1.0, device=device).sqrt().item()):
+            raise stop
+
+    with pytest.raises(ValueError, match="diverged") as caught, safeops.watch():
+        program(ValueError("diverged"))
+    assert "sqrt made nan" in caught.value.__notes__[0]
+    with pytest.raises(SystemExit), safeops.watch():
+        program(SystemExit(1))
+    assert "sqrt made nan" in capsys.readouterr().err
 
 
 def test_a_nan_in_an_unused_part_of_a_tensor_takes_no_blame(device):

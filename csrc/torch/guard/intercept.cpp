@@ -5,6 +5,7 @@
 
 #include "torch/guard/state.h"
 #include "torch/kernels.h"
+#include "torch/running_call.h"
 #include "torch/spec.h"
 #include "torch/tracking.h"
 
@@ -49,6 +50,7 @@ bool is_traced() {
 // Stock has the last word on arguments, so where ours are refused the call is left unfinished.
 bool accepts(Step step, Call& call) {
   try {
+    const RunningCall running(call.overload.op.schema(), call.arguments());
     runtime::with_one_wait([&] { step(call); });
     return true;
   } catch (const c10::OutOfMemoryError&) {

@@ -1,8 +1,11 @@
 // The way up: the runtime's questions and faults, put to safeops/_faults/host.py.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "runtime/slots.h"
 #include "torch/python/bindings.h"
+#include "torch/running_call.h"
 #include "torch/spec.h"
 
 namespace safeops::python {
@@ -58,7 +61,7 @@ class PythonHost final : public runtime::Host {
   // Python returns the exception and does not raise it, which keeps its own frames out of the traceback.
   void deliver(const runtime::Report& report) override {
     with_gil([&] {
-      const py::object error = module_.attr("deliver")(report_to_python(report));
+      const py::object error = module_.attr("deliver")(report_to_python(report), ops::RunningCall::tensors());
       if (error.is_none()) return;
       PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
       throw_current_exception();
@@ -96,6 +99,20 @@ bool drain(bool only_flagged, py::list into) {
   return is_done;
 }
 
+// Selective checkpointing, for one, needs both of its runs to make the same calls. Python's own guards would not do:
+// an interrupt can leave one alive, and it then restores this call's dispatch keys at some later time.
+py::object call_unseen_by_modes(const py::function& function) {
+  using Key = c10::DispatchKey;
+  using TorchFunction = at::impl::PythonTorchFunctionTLS;
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(
+      c10::python_ks | c10::DispatchKeySet({Key::FuncTorchDynamicLayerFrontMode, Key::FuncTorchDynamicLayerBackMode,
+                                            Key::FuncTorchVmapMode, Key::Functionalize, Key::PreDispatch}));
+  const auto restore =
+      c10::make_scope_exit([state = TorchFunction::get_disabled_state()] { TorchFunction::set_disabled_state(state); });
+  TorchFunction::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+  return function();
+}
+
 }  // namespace
 
 py::tuple to_python(const Fault& fault) {
@@ -116,6 +133,8 @@ void bind_host(py::module_& module) {
   module.def("forget_deferral", [] { static_cast<PythonHost&>(runtime::host()).forget_deferral(); });
   module.def("drain", &drain, py::arg("only_flagged"), py::arg("into"));
   module.def("is_any_device_flagged", &runtime::is_any_device_flagged);
+  module.def("sequence_number", &runtime::sequence_number);
+  module.def("call_unseen_by_modes", &call_unseen_by_modes);
   module.def("has_graphs", &runtime::has_graphs);
   module.def("may_hold_deferred_faults", &runtime::may_hold_deferred_faults);
   module.def("set_may_hold_deferred_faults", &runtime::set_may_hold_deferred_faults);

@@ -33,11 +33,11 @@ py::object as_python(const BirthPtr& birth) {
   if (!birth) return py::none();
   return py::make_tuple(as_python(birth->call), birth->is_foreign, birth->is_constant(), static_cast<int>(birth->kind),
                         as_python(birth->tensor), birth->count, birth->position, py::tuple(py::cast(birth->operands)),
-                        as_python(birth->infinity), as_python(birth->earlier), as_python(birth->forward),
-                        birth->is_second_derivative);
+                        as_python(birth->infinity), as_python(birth->forward), birth->is_second_derivative);
 }
 
-// For each kind that it holds: that kind, the count, the first position, the element's parts if complex, and the birth.
+// For each kind that it holds: that kind, the count, the first position, the element's parts if complex, the birth
+// and its rival.
 py::list findings_of(const Value& value) {
   py::list findings;
   for (int kind = 0; value.is_resolved && kind < kNonFiniteKinds; ++kind) {
@@ -47,7 +47,7 @@ py::list findings_of(const Value& value) {
     findings.append(
         py::make_tuple(kind, found.count, found.first(),
                        is_complex ? py::object(py::make_tuple(found.operand(0), found.operand(1))) : py::none(),
-                       as_python(value.births[kind])));
+                       as_python(value.births[kind]), as_python(kind == kNan ? value.rival : nullptr)));
   }
   return findings;
 }
@@ -58,9 +58,9 @@ ValuePtr look_at(const Tensor& tensor, bool distrusts_host) {
   return floats.defined() ? look(floats, {true, distrusts_host}, [] { return call_here({}, Call::kOp); }) : nullptr;
 }
 
-// Each of `written` has been updated from what it held `before`, and from one of `given`.
-std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tensor>& written, const Values& before,
-                                  const Values& given) {
+// Each of `written` has been updated from its own in each list of `inputs`.
+std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tensor>& written,
+                                  const std::vector<Values>& inputs) {
   const Unobserved unobserved;
   std::vector<ValuePtr> values;
   CallPtr call;
@@ -68,7 +68,7 @@ std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tenso
     const Tensor floats = floats_of(written[i]);
     values.push_back(!floats.defined() ? nullptr : record(floats, {}, [&](Value& value) {
       value.call = call = call ? call : call_here(Text(op), Call::kOp);
-      value.inputs = {before.at(i).value_or(nullptr), given.at(i).value_or(nullptr)};
+      for (const Values& each : inputs) value.inputs.push_back(each.at(i).value_or(nullptr));
     }));
   }
   return values;
@@ -87,7 +87,11 @@ void bind_watch(py::module_& module) {
     if (!watched_place) watched_place = place.release(), watched_module_call = module_call.release();
     start_observing();
   });
-  module.def("stop_observing", [] { stop_observing(), clear_tape(); });
+  module.def(
+      "stop_observing", [](bool is_forked) { stop_observing(), clear_tape(is_forked); }, py::arg("is_forked") = false);
+  module.def("take_leaves", &take_leaves);
+  module.def("take_last_tested", [] { return exchange_last_tested(nullptr); }, without_gil);
+  module.def("is_in_function", &is_in_function);
   module.def("look", &look_at, py::arg("tensor"), py::arg("distrusts_host") = false, without_gil);
   module.def(
       "look_at_each",

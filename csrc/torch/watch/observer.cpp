@@ -5,6 +5,7 @@
 
 #include "runtime/fork_safe_mutex.h"
 #include "torch/guard/state.h"
+#include "torch/kernels.h"
 #include "torch/spec.h"
 #include "torch/watch/nodes.h"
 #include "torch/watch/running_op.h"
@@ -86,6 +87,16 @@ class ObservedFunction final : public Observed {
 
 std::vector<Gradient>& gradients = *new std::vector<Gradient>;
 
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+constexpr size_t kMostLeaves = 1 << 14;
+auto& leaves = *new std::unordered_map<const c10::TensorImpl*, WeakTensor>;
+
+void note_leaf(const Tensor& leaf) {
+  const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
+  if (leaves.size() >= kMostLeaves) leaves.clear();  // those that are still in use come back
+  leaves.try_emplace(leaf.unsafeGetTensorImpl(), leaf.getIntrusivePtr());
+}
+
 // It ends before the hooks in which DDP and FSDP mix the gradient with other ranks'.
 class ObservedAccumulation final : public Observed {
  public:
@@ -95,6 +106,7 @@ class ObservedAccumulation final : public Observed {
     const Unobserved unobserved;
     const Tensor floats = floats_of(leaf_.grad()), own = floats_of(leaf_);
     if (!floats.defined() || !own.defined()) return;
+    note_leaf(leaf_);
     ValuePtr value = look(floats, {.needs_positions = true}, [] { return call_here("backward", Call::kOp); });
     if (!value) return;
     const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
@@ -152,6 +164,22 @@ void end(const at::RecordFunction& record, at::ObserverContext* context) {
   }
 }
 
+void see_own_kernel(const Text& op, const Tensor& written, at::TensorList read) {
+  if (thread.is_busy || thread.skipped_in_step || !ops::interpreter::knows_this_thread()) return;
+  const Unobserved unobserved;
+  const Tensor floats = floats_of(written);
+  if (!floats.defined()) return;
+  record(floats, {}, [&](Value& value) {
+    value.call = call_here(op, Call::kOp);
+    for (const Tensor& tensor : read) {
+      if (const Tensor its = floats_of(tensor); its.defined()) {
+        value.inputs.push_back(look(its, {}, [&] { return value.call; }));
+      }
+    }
+    value.inputs.append(writers_of(floats));
+  });
+}
+
 at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
 
 }  // namespace
@@ -159,6 +187,7 @@ at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
 void start_observing() {
   using Scope = at::RecordScope;
   if (callback != at::INVALID_CALLBACK_HANDLE) return;
+  ops::kernels::write_observer = see_own_kernel;
   callback = at::addGlobalCallback(at::RecordFunctionCallback(start, end)
                                        .needsInputs(true)
                                        .needsOutputs(true)
@@ -168,8 +197,11 @@ void start_observing() {
 void stop_observing() {
   if (callback == at::INVALID_CALLBACK_HANDLE) return;
   at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
+  ops::kernels::write_observer = nullptr;
   thread.skipped_in_step.reset();
   take_gradients();
+  take_leaves();
+  exchange_last_tested(nullptr);
   forget_nodes();
 }
 
@@ -181,6 +213,17 @@ std::vector<Gradient> take_gradients() {
   const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
   return std::exchange(gradients, {});
 }
+
+std::vector<Tensor> take_leaves() {
+  std::vector<Tensor> alive;
+  const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
+  for (const auto& [address, weak] : std::exchange(leaves, {})) {
+    if (auto leaf = weak.lock()) alive.emplace_back(std::move(leaf));
+  }
+  return alive;
+}
+
+bool is_in_function() { return thread.function != nullptr; }
 
 Unobserved::Unobserved() : was_busy_(std::exchange(thread.is_busy, true)) {}
 Unobserved::~Unobserved() { thread.is_busy = was_busy_; }

@@ -21,6 +21,12 @@ struct Gradient {
 // Those of leaves that were accumulated since the last call, and are not known to be finite.
 std::vector<Gradient> take_gradients();
 
+// Those that were given a gradient since the last call.
+std::vector<Tensor> take_leaves();
+
+// Whether this thread is inside a torch.autograd.Function, as a reentrant checkpoint is.
+bool is_in_function();
+
 // While this lives, no op of this thread is watched.
 class Unobserved {
  public:

@@ -49,6 +49,7 @@ Signature described(const c10::OperatorHandle& op) {
       op.hasTag(at::Tag::inplace_view) || is_among(name, {"requires_grad_", "record_stream"});
   const c10::AliasInfo* const alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
   signature.is_view = alias && !alias->isWrite();
+  signature.is_test = is_among(name, {"item", "isnan", "isinf", "isfinite"});
   signature.is_assignment = is_among(name, {"fill_", "copy_", "index_put_"});
   signature.has_summing_backward = name.starts_with("expand") || is_among(name, {"broadcast_to", "unfold"});
   const bool may_copy = space != "aten" || op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);

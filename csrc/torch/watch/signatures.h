@@ -23,6 +23,7 @@ struct Signature {
   bool is_for_each = false;        // it pairs the elements of lists
   bool changes_only_metadata = false;
   bool is_view = false;
+  bool is_test = false;               // a program may stop at what it says
   bool is_handing_over = false;       // of what `torch.tensor` has filled by hand
   bool is_assignment = false;         // `x[i] = 1.5` gives it the number as a tensor
   bool has_summing_backward = false;  // though it is a view

@@ -63,7 +63,8 @@ class Tape {
 
   // With a job, its census has yet to be taken. False during the capture of a graph, whose replays we do not see.
   bool add(const ValuePtr& value, const CensusJob* job, int device) {
-    if (std::ssize(unresolved_) >= slots && !settle()) return false;
+    const bool is_full = std::ssize(unresolved_) >= slots || (job && in_flight_[device] >= slots);
+    if (is_full && !settle()) return false;
     if (job) {
       if (!runtime::queue_census(*job, device, in_flight_[device])) return false;
       value->device = device;
@@ -90,13 +91,14 @@ class Tape {
     return true;
   }
 
-  void clear() {
+  void clear(bool is_forked) {
     memories_ = {};
-    in_flight_.clear();
+    if (is_forked) in_flight_.clear();  // or else the next wait zeroes those slots
     for (const ValuePtr& value : std::exchange(unresolved_, {})) value->inputs.clear(), value->operands.clear();
   }
 
   int slots = kCensusSlots;
+  ValuePtr last_tested;
 
  private:
   void push(const ValuePtr& value) {
@@ -212,6 +214,21 @@ bool is_on_tape(const Tensor& floats) {
   return with_tape([&](Tape& tape) { return tape.read(Region(floats), writers); });
 }
 
+c10::SmallVector<ValuePtr, 3> writers_of(const Tensor& floats) {
+  c10::SmallVector<ValuePtr, 3> writers;
+  with_tape([&](Tape& tape) { tape.read(Region(floats), writers); });
+  // What it wrote over may have been fresh memory, and that is no cause.
+  const auto is_unwritten = [](const ValuePtr& each) {
+    return each && each->call && each->call->kind == Call::kUnwritten;
+  };
+  writers.erase(std::remove_if(writers.begin(), writers.end(), is_unwritten), writers.end());
+  return writers;
+}
+
+ValuePtr exchange_last_tested(ValuePtr value) {
+  return with_tape([&](Tape& tape) { return std::exchange(tape.last_tested, std::move(value)); });
+}
+
 void forget(const Tensor& floats) {
   with_tape([&](Tape& tape) { tape.forget(Region(floats)); });
 }
@@ -233,14 +250,22 @@ ValuePtr look(const Tensor& floats, Look how, c10::function_ref<CallPtr()> reade
     looked.inputs = writers;
     looked.call = reader();
   });
-  // So that the next look finds the same Birth, and on a GPU needs no census.
-  if (value && (region.is_dense || writers.empty())) with_tape([&](Tape& tape) { tape.write(floats, region, value); });
-  return value;
+  if (!value || !(region.is_dense || writers.empty())) return value;
+  // So that the next look finds the same Birth, and on a GPU needs no census. Another replica may have come first.
+  return with_tape([&](Tape& tape) {
+    c10::SmallVector<ValuePtr, 3> latest;
+    const bool is_taken = tape.read(region, latest) && latest != writers && latest.size() == 1 && latest[0];
+    if (is_taken && latest[0]->kind == Value::kLook && is_of(*latest[0], floats, region, how)) return latest[0];
+    tape.write(floats, region, value);
+    return value;
+  });
 }
 
 bool settle() { return with_tape(std::mem_fn(&Tape::settle)); }
 
-void clear_tape() { with_tape(std::mem_fn(&Tape::clear)); }
+void clear_tape(bool is_forked) {
+  with_tape([&](Tape& tape) { tape.clear(is_forked); });
+}
 
 void set_census_slots(int slots) {
   with_tape([&](Tape& tape) { tape.slots = std::clamp(slots, 1, kCensusSlots); });

@@ -20,6 +20,8 @@ ValuePtr record(const Tensor& floats, c10::ArrayRef<Tensor> sampled, Describe de
 void record_unread(const Tensor& floats, Describe describe);
 
 bool is_on_tape(const Tensor& floats);
+// What earlier ops left there, with no new census.
+c10::SmallVector<ValuePtr, 3> writers_of(const Tensor& floats);
 void forget(const Tensor& floats);
 bool is_quickly_seen_to_be_finite(const Tensor& floats);
 
@@ -30,10 +32,13 @@ struct Look {
 // What it holds now.
 ValuePtr look(const Tensor& floats, Look how, c10::function_ref<CallPtr()> reader);
 
+// The last Value that the program read as a number, or tested for NaN. It may be about to stop because of that.
+ValuePtr exchange_last_tested(ValuePtr value);
+
 // Waits for the censuses in flight, and resolves every Value. False during the capture of a graph.
 bool settle();
 // After a fork the censuses in flight are the parent's, and cannot be read.
-void clear_tape();
+void clear_tape(bool is_forked);
 // For tests.
 void set_census_slots(int slots);
 

@@ -24,9 +24,23 @@ BirthPtr likeliest_infinity(const Value& value) {
   return found;
 }
 
+// Of several, it is not known which will do the harm. One that has come a long way has more likely been masked out.
 BirthPtr handed_down(const Value& value, NonFinite kind) {
+  const auto rank = [&](const BirthPtr& birth) {
+    return std::pair(kind == kNan ? 0 : suspicion(birth), birth->is_foreign ? 0 : birth->call->sequence_number);
+  };
+  BirthPtr found;
   for (const ValuePtr& input : value.inputs) {
-    if (input->births[kind]) return input->births[kind];
+    if (const BirthPtr& birth = input->births[kind]; birth && (!found || rank(birth) > rank(found))) found = birth;
+  }
+  return found;
+}
+
+BirthPtr rival_of(const Value& value) {
+  for (const ValuePtr& input : value.inputs) {
+    for (const BirthPtr& birth : {input->births[kNan], input->rival}) {
+      if (birth && birth != value.births[kNan]) return birth;
+    }
   }
   return nullptr;
 }
@@ -59,7 +73,8 @@ BirthPtr birth_of_result(const Value& result, NonFinite kind) {
   if (BirthPtr birth = handed_down(result, kind)) return birth;
   BirthPtr infinity = likeliest_infinity(result);
   const bool is_constant = result.call->constants >> kind & 1;
-  if (kind != kNan && infinity && !is_constant) return infinity;
+  const bool is_beside_a_mask = kind == kPlusInfinity && suspicion(infinity) == 0;
+  if (kind != kNan && infinity && !is_constant && !is_beside_a_mask) return infinity;
   const auto birth = new_birth(result, kind, result.call);
   if (!is_constant) birth->infinity = std::move(infinity);
   return birth;
@@ -67,17 +82,20 @@ BirthPtr birth_of_result(const Value& result, NonFinite kind) {
 
 BirthPtr birth_of_element(const Value& result, NonFinite kind) {
   const Census::Kind& found = result.census.kinds[kind];
+  const bool is_where = result.call->op.view() == "where";
   std::vector<std::optional<double>> operands;
   BirthPtr infinity;
   for (const Operand& operand : result.operands) {
     std::optional<double>& number = operands.emplace_back();
     if (operand.source == Operand::kConstant) number = operand.constant;
     if (operand.source == Operand::kSampled) number = found.operand(operand.slot);
-    if (!operand.value || (number && std::isfinite(*number))) continue;
+    const bool is_passed_over =
+        is_where && operands.size() > 1 && operands[0] && (*operands[0] != 0) == (operands.size() == 3);
+    if (!operand.value || is_passed_over || (number && std::isfinite(*number))) continue;
     for (const NonFinite given : {kNan, kPlusInfinity, kMinusInfinity}) {
       const BirthPtr& birth = operand.value->births[given];
       if (!birth || (number && kind_of(*number) != given)) continue;
-      if (given == kind) return birth;
+      if (given == kind) return kind == kNan && !is_where ? handed_down(result, kNan) : birth;
       if (given != kNan) keep_likelier(infinity, birth);
     }
   }
@@ -88,7 +106,6 @@ BirthPtr birth_of_element(const Value& result, NonFinite kind) {
   if (std::any_of(result.operands.begin(), result.operands.end(), is_sampled)) birth->position = found.sampled();
   birth->operands = std::move(operands);
   if (!is_constant) birth->infinity = std::move(infinity);
-  if (const BirthPtr earlier = handed_down(result, kNan); earlier && kind == kNan) birth->earlier = earlier->call;
   return birth;
 }
 
@@ -121,6 +138,7 @@ void Value::resolve() {
                                         : birth_of_element(*this, each);
     }
   }
+  if (births[kNan]) rival = rival_of(*this);
   inputs.clear();
   operands.clear();
   is_resolved = true;

@@ -73,7 +73,6 @@ struct Birth {
   int64_t count, position;
   std::vector<std::optional<double>> operands{};  // of an element-wise op. One that it wrote over is not known
   std::shared_ptr<const Birth> infinity{};        // which this NaN was made from
-  CallPtr earlier{};                              // made other NaNs of the same tensor
   CallPtr forward{};                              // whose backward this is
   bool is_second_derivative = false;
 
@@ -116,6 +115,7 @@ struct Value {
   std::atomic<bool> is_resolved = false;
   Census census{};
   BirthPtr births[kNonFiniteKinds];
+  BirthPtr rival;           // of other NaNs that it may hold
   BirthPtr infinity_given;  // to a kUnread value
 };
 
