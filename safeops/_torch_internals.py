@@ -452,6 +452,10 @@ class Fetch(NamedTuple):
     is_collated: bool  # or else `keys` is a single key
     collate: Callable[[Any], Any]
     start_worker: Callable[[int], None] | None
+    is_ahead: bool  # a trainer's wrapper fetched it, perhaps before the last one was used
+
+
+_PREFETCHERS = ("accelerate.", "lightning.", "pytorch_lightning.")
 
 
 class _LoaderThread(threading.local):
@@ -494,7 +498,8 @@ def observe_loaders(observers: Sized, notice: Callable[[Fetch, object], None]) -
         if observers and not _loader_thread.is_unobserved:
             keys = keys if isinstance(keys, Sized) or not self._auto_collation else None
             how = (self._auto_collation, self._collate_fn, own.get("_worker_init_fn"))
-            notice(Fetch(self._dataset, self._num_yielded - 1, keys, *how), data)
+            is_ahead = str(sys._getframe(1).f_globals.get("__name__")).startswith(_PREFETCHERS)
+            notice(Fetch(self._dataset, self._num_yielded - 1, keys, *how, is_ahead), data)
         return data
 
     iterator._next_index, iterator.__next__ = next_index_noted, next_batch_noted

@@ -92,15 +92,15 @@ def with_facts(finding: Finding, argument: Tensor) -> Finding:
     if is_bad is None or (positions := _first_positions(is_bad, argument.shape))[0] != finding.position:
         return finding
     layout, pattern = _layout(is_bad.squeeze())
-    finding, notes = finding._replace(positions=positions), []
+    finding, notes, times = finding._replace(positions=positions), [], argument.numel() // stored.numel()
     if finding.valid is not None:
         is_valid = ~is_bad if finding.ignore_index is None else ~is_bad & (values != finding.ignore_index)
         if (valid := values.masked_select(is_valid)).numel():
             lowest, highest = map(int, valid.aminmax())
             finding = finding._replace(lowest_valid=lowest, highest_valid=highest)
             extent = f"are all {lowest}" if lowest == highest else f"run from {lowest} to {highest}"
-            notes.append(f"the valid ones {extent}" if len(valid) > 1 else f"the valid one is {lowest}")
-        notes += _commonest(values.masked_select(is_bad)) if finding.lowest != finding.highest else []
+            notes.append(f"the valid ones {extent}" if len(valid) * times > 1 else f"the valid one is {lowest}")
+        notes += _commonest(values.masked_select(is_bad), times) if finding.lowest != finding.highest else []
     return finding._replace(notes=(*finding.notes, *notes, *layout), pattern=pattern)
 
 
@@ -115,12 +115,12 @@ def _first_positions(is_bad: Tensor, shape: Sequence[int]) -> tuple[tuple[int, .
     return tuple(tuple(row) for row in is_bad.nonzero_static(size=MOST_POSITIONS).tolist() if row[0] >= 0)
 
 
-def _commonest(offenders: Tensor) -> list[str]:
+def _commonest(offenders: Tensor, times: int) -> list[str]:
     if len(offenders) > _MOST_TO_SORT:
         return []
     values, counts = offenders.unique(return_counts=True)
     order = counts.argsort(descending=True, stable=True)[:3].tolist()
-    repeated = [f"{int(values[at])} ({int(counts[at]):,} times)" for at in order if counts[at] > 1]
+    repeated = [f"{int(values[at])} ({int(counts[at]) * times:,} times)" for at in order if counts[at] > 1]
     return [f"the commonest bad {'value is' if len(repeated) == 1 else 'values are'} {', '.join(repeated)}"] * bool(
         repeated
     )

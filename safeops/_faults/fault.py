@@ -23,6 +23,7 @@ class Source(NamedTuple):
     """The batch that the offenders came in."""
 
     dataset: str
+    dataset_id: int
     batch: int
     samples: tuple[Any, ...] = ()
     rows: tuple[int, ...] = ()  # where there are no keys

@@ -22,12 +22,12 @@ _CAST_RESULTS = (-(2**63), 2**63 - 1, -(2**31), 2**31 - 1)
 _VOCABULARY = 5_000  # with this many classes or more, they are tokens
 # Those of GPT-2, BERT (uncased, cased, multilingual), RoBERTa, XLM-R, T5, CLIP, Llama 2 and 3, and Qwen2.
 _KNOWN_VOCABULARIES = (50257, 30522, 28996, 119547, 50265, 250002, 32128, 49408, 32000, 128256, 151936)
-_POSITION_TABLE = re.compile(r"wpe|position|(?<![a-z])pos_?(emb|enc)", re.IGNORECASE)
+_POSITION_TABLE = re.compile(r"wpe|(?<![a-z])(position|pos_?(emb|enc))", re.IGNORECASE)
 _ENTITY_TABLE = re.compile(
     r"user|item|movie|product|class|label|categor|day|month|hour|week|speaker|node|entity|atom", re.IGNORECASE
 )
 _OTHER_TABLE = re.compile(r"type|segment|tag", re.IGNORECASE)
-_TOKEN_TABLE = re.compile(r"wte|tok|word|vocab|shared", re.IGNORECASE)
+_TOKEN_TABLE = re.compile(r"wte|tok|word|vocab", re.IGNORECASE)
 
 
 class _BadIndices(NamedTuple):
@@ -58,7 +58,7 @@ def hints_for(site: Site, finding: Finding) -> tuple[str, ...]:
 def _cast_from_nan(bad: _BadIndices) -> str | None:
     # Arithmetic after the cast may have moved it a little.
     if any(abs(extreme - result) <= 1024 for extreme in (bad.lowest, bad.highest) for result in _CAST_RESULTS):
-        return "likely a NaN or an infinity was cast to an integer; check the floats that this index came from"
+        return "likely a NaN or an infinity was cast to an integer, unless this limit is a marker; trace it back"
     return None
 
 
@@ -80,7 +80,7 @@ def _minus_one(bad: _BadIndices) -> str | None:
     finding = bad.finding
     if bad.only_value != -1:
         return None
-    if finding.pattern in _AT_THE_EDGE:
+    if _looks_padded(finding):
         return f"-1 likely marks padding, {_how_to_ignore(bad)}"
     if bad.op not in (*_LABEL_OPS, *_LOOKUPS):  # as likely a length of 0 less 1, or a search that failed
         return None
@@ -93,18 +93,27 @@ def _minus_one(bad: _BadIndices) -> str | None:
     if bad.size == 2 and finding.lowest_valid == 1 and bad.op in _LABEL_OPS:
         return "likely the labels are -1 and 1; map -1 to 0, unless it marks entries to ignore"
     if finding.highest_valid == bad.size - 1:  # which would not be there if all were one too low
-        return f"-1 likely marks missing or unknown entries, {_how_to_ignore(bad)}"
+        return f"unless it is a class of its own, -1 likely marks missing or unknown entries, {_how_to_ignore(bad)}"
     return (
-        "-1 likely marks missing or unknown entries, or else 1 was taken from ids that counted from 0 already. "
-        f"It may be a marker, {_how_to_ignore(bad)}"
+        "likely the values count from -1, or 1 was taken from ones that counted from 0, so add 1. "
+        f"If not, -1 likely marks missing or unknown entries, {_how_to_ignore(bad)}"
     )
 
 
+def _looks_padded(finding: Finding) -> bool:
+    """An offender that opens or closes each row is as likely a special token."""
+    is_ragged = len({position[-1] for position in finding.positions if position}) > 1
+    return finding.pattern in _AT_THE_EDGE and is_ragged and sum(size > 1 for size in finding.shape) == 2
+
+
 def _pixel_value(bad: _BadIndices) -> str | None:
-    if bad.only_value != 255 or bad.size > 240 or not (bad.op in _LABEL_OPS or len(bad.finding.shape) > 2):
+    shape, is_label = bad.finding.shape, bad.op in _LABEL_OPS
+    if bad.only_value != 255 or bad.size > 240 or not (is_label or (len(shape) > 2 and min(shape[-2:]) >= 8)):
         return None
+    if len(shape) < 2:
+        return f"255 is -1 in uint8; otherwise it likely marks unlabelled pixels or samples, {_how_to_ignore(bad)}"
     void = f"255 likely marks unlabelled pixels, {_how_to_ignore(bad)}"
-    if bad.size > 2 or bad.finding.highest_valid:
+    if bad.finding.highest_valid or not is_label:
         return void
     return f"likely this is a mask that was saved as 0 and 255; divide it by 255. Or else {void}"
 
@@ -112,6 +121,7 @@ def _pixel_value(bad: _BadIndices) -> str | None:
 def _size_as_marker(bad: _BadIndices) -> str | None:
     finding = bad.finding
     is_slot = finding.pattern is Pattern.WHOLE_ROWS or (finding.pattern is Pattern.ROW_ENDS and finding.count > 2)
+    is_slot &= finding.pattern is Pattern.ROW_ENDS or bad.op.startswith("index")  # a gather's rows are often repeats
     if bad.op in _SELECTIONS and bad.only_value == bad.size and is_slot:
         return (
             f"{bad.size:,}, one past the end, likely marks an empty slot, such as a missing neighbour; "
@@ -124,7 +134,7 @@ def _int16_wrap(bad: _BadIndices) -> str | None:
     # A small negative id is more likely a marker of some kind.
     if -(2**15) <= bad.lowest < -1024 and bad.highest < 0 and bad.highest + 2**16 < bad.size:
         first = int(bad.finding.value.real)
-        return f"likely the ids were stored as int16 and wrapped: {first} would be {first + 2**16}; use a wider dtype"
+        return f"likely the ids are signed hashes, or were stored as int16: {first} would be {first + 2**16}"
     return None
 
 
@@ -156,17 +166,19 @@ def _sequence_too_long(bad: _BadIndices) -> str | None:
     finding, length = bad.finding, bad.highest - bad.lowest + 1
     if bad.op in _LABEL_OPS or bad.lowest < bad.size or finding.value != bad.lowest or finding.count < length:
         return None
-    is_named = bad.op == "embedding" and _POSITION_TABLE.search(bad.table)
+    if _ENTITY_TABLE.search(bad.table):
+        return None
     is_cache_step = bad.op in ("index_copy", "index_put") and finding.total == 1 and finding.dim == 2  # (B, heads, T)
     column, columns = (finding.position[-1], finding.shape[-1]) if finding.position else (0, 1)
     # Positions count from 0, 1 or 2, or else carry on from a cache.
     counts_along = column >= 4 and 0 <= bad.size - column <= 2 and column + length <= columns
     fills_the_end = length >= 4 and column + length == columns and finding.count % length == 0
-    if is_named or (bad.lowest == bad.size and (is_cache_step or counts_along or fills_the_end)):
-        return (
-            f"likely the sequence is longer than the {bad.size:,} positions of this table or cache; "
-            "truncate it, or make room for more"
-        )
+    is_named = bad.op == "embedding" and _POSITION_TABLE.search(bad.table) and column + length == columns
+    too_long = f"the sequence is longer than the {bad.size:,} positions of this table or cache"
+    if is_named or (bad.lowest == bad.size and is_cache_step):
+        return f"likely {too_long}; truncate it, or make room for more"
+    if bad.lowest == bad.size and (counts_along or fills_the_end):
+        return f"the indices count past the end, so likely they were made for a larger size, as when {too_long}"
     return None
 
 
@@ -186,7 +198,7 @@ def _added_tokens(bad: _BadIndices) -> str | None:
             "likely the ids come from another tokenizer than the model's, or its vocabulary was given too small a size"
         )
     return (
-        f"likely tokens were added and the table was not resized; it needs {bad.highest + 1:,} rows or more "
+        f"likely tokens were added, or not all were counted; the table needs {bad.highest + 1:,} rows or more "
         "(in transformers: model.resize_token_embeddings(len(tokenizer)))"
     )
 
@@ -198,6 +210,12 @@ def _one_too_many(bad: _BadIndices) -> str | None:
     things, more = (
         ("labels", f"the model {bad.size + 1:,} classes") if is_label else ("ids", f"the table {bad.size + 1:,} rows")
     )
+    if _looks_padded(finding):
+        return (
+            f"{bad.size:,} likely marks padding, and has no place of its own; ignore it, or give {more}"
+            if is_label
+            else None
+        )
     if finding.lowest_valid == 0:
         marker = f", or pass ignore_index={bad.size} if that marks entries to skip" * (finding.ignore_index is not None)
         return f"the {things} hold both 0 and {bad.size:,}, so likely one was not counted; give {more}{marker}"
@@ -213,9 +231,10 @@ def _table_too_small(bad: _BadIndices) -> str | None:
     if bad.lowest < bad.size or finding.count == finding.total:
         return None
     if bad.op in _LABEL_OPS and bad.size < _VOCABULARY and bad.size < bad.highest <= 4 * bad.size:
+        misplaced = "the classes are not in dimension 1, " * (len(finding.shape) > 1 and bad.op != "one_hot")
         return (
-            f"likely the model needs {bad.highest + 1:,} classes or more, or else the labels have gaps and must be "
-            f"mapped to 0 to {bad.size - 1:,}"
+            f"likely {misplaced}the model needs {bad.highest + 1:,} classes or more, or the labels have gaps or are no "
+            f"classes, and must be mapped to 0 to {bad.size - 1:,}"
         )
     if bad.op not in _LOOKUPS or bad.highest >= bad.size + max(8, bad.size // 50):
         return None
@@ -242,7 +261,7 @@ def _raw_ids(bad: _BadIndices) -> str | None:
     is_graph_op |= bad.op == "index_select" and bad.finding.total >= 2 * bad.size
     if is_graph_op and bad.finding.dim == 0 and bad.lowest >= bad.size and 2 * bad.size + 8 < bad.highest < 2**40:
         return (
-            f"likely these are raw node ids, or those of a larger graph, and not rows 0 to {bad.size - 1:,}; "
+            f"likely these are raw values, such as raw node ids, and not rows 0 to {bad.size - 1:,}; "
             "relabel them, as torch.unique(ids, return_inverse=True) does"
         )
     return None
@@ -259,9 +278,9 @@ def _float16_overflow(site: Site, finding: Finding) -> str | None:
     if finding.dtype != torch.float16 or not isinstance(finding.value, float):
         return None
     if math.isinf(finding.value) and (finding.value > 0 or finding.kind is NonFiniteError):
-        return "likely a float16 overflow, past 65,504; compute this part in float32 or bfloat16"
+        return "likely a float16 overflow, past 65,504, or a division by 0; try this part in float32 or bfloat16"
     if math.isnan(finding.value) and site.op == "multinomial":
-        return "likely a logit overflowed float16, and softmax made its row NaN; compute the logits in float32"
+        return "likely a logit overflowed float16, or the row is wholly masked; softmax makes NaN of either"
     return None
 
 
@@ -270,15 +289,15 @@ def _scores_for_probabilities(site: Site, finding: Finding) -> str | None:
     if finding.kind is not InvalidValueError or finding.argument != "input" or not isinstance(value, float):
         return None
     if site.op == "multinomial" and value < -0.01:
-        return "likely these are logits or log-probabilities; apply softmax first"
+        return "likely these are logits, log-probabilities or other signed scores; apply softmax first"
     if site.op == "binary_cross_entropy" and 0.51 < abs(value - 0.5) < math.inf:  # not a rounding error
-        return "likely these are logits; use binary_cross_entropy_with_logits"
+        return "likely these are logits or other raw scores; for logits, use binary_cross_entropy_with_logits"
     return None
 
 
 def _lengths_for_offsets(site: Site, finding: Finding) -> str | None:
     if finding.argument == "offsets" and finding.complaint.startswith("less than") and finding.value.real >= 0:
-        return "likely these are the bags' lengths; offsets are their running total, from 0"
+        return "likely these are the bags' lengths, or are not sorted; offsets are the lengths' running total, from 0"
     return None
 
 

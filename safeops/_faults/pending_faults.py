@@ -32,7 +32,7 @@ is_closed = False  # the process is exiting, and the last look for pending fault
 _pending: Merged = {}
 _counts: Counter[CallSite | None] = Counter()
 _warned: set[tuple[str, CallSite | None]] = set()
-_warned_samples: set[tuple[str, CallSite | None, str, str]] = set()
+_warned_samples: set[tuple[str, CallSite | None, int, str]] = set()
 _lock = threading.RLock()
 
 
@@ -101,7 +101,7 @@ def _deserves_a_warning(fault: Fault) -> bool:
     """The first of its call site does, and so does one with a sample that is new there."""
     site, source = (fault.site.op, fault.site.call_site), fault.source
     keys = map(repr, source.samples or [source]) if source else ()
-    samples = {(*site, source.dataset, key) for key in keys if source}
+    samples = {(*site, source.dataset_id, key) for key in keys if source}
     is_news = site not in _warned or not samples <= _warned_samples
     _warned.add(site)
     if len(_warned_samples) >= _MOST_WARNED_SAMPLES:

@@ -219,7 +219,7 @@ def resolve(noted: Place | None) -> Place:
 
 
 def _paths_to_root(traced: ModuleName, running: Module) -> list[str]:
-    """Of the modules in `running` that may have been the outermost in the trace, as when a compiled function calls them."""
+    """Of the modules in `running` that may have been the outermost in the trace of a compiled function."""
     if type(running).__name__ == traced.root:
         return [""]
     attributes = traced.path.split(".") if traced.path else []

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import math
 import operator
+import os
+import stat
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
-from safeops import _nested, _torch_internals
+from safeops import _torch_internals
 from safeops._faults import batches, evidence
 from safeops._faults.batches import Batch
 from safeops._faults.fault import Fault, Source
@@ -22,6 +25,8 @@ from safeops._torch_internals import Fetch
 MOST_REREADS = 256
 _SECONDS_FOR_A_SAMPLE = 10
 _MOST_COLUMNS = 256
+_FEWEST_TO_TELL = 8  # an index of fewer elements may equal an older batch by chance
+_READINGS = 3  # of each sample, which must agree: a random mask can match the batch's by chance
 _rereads_left = MOST_REREADS
 
 _View = Callable[[Tensor], Tensor]
@@ -45,14 +50,18 @@ def matches_of(fault: Fault, argument: Tensor | None) -> list[Match]:
     if query is None:
         return []
     size, offenders_of, is_bad = query
-    matches = []
-    for batch in (each for each in recent if each.sequence_number < fault.sequence_number):
-        for path, tensor in batch.unchanged_tensors():
-            if tensor.is_floating_point() != isinstance(finding.value, float) or tensor.is_complex():
+    matches, earlier = [], [each for each in recent if each.sequence_number < fault.sequence_number]
+    latest = {id(each.fetch.dataset): each for each in earlier}
+    for batch in earlier:
+        is_in_use = batch.fetch.is_ahead or batch is latest[id(batch.fetch.dataset)]
+        for path, tensor in batch.tensors.items():
+            if tensor.is_complex() or (isinstance(finding.value, float) and not tensor.is_floating_point()):
                 continue
-            for view in _views(tensor, size, finding.ignore_index):
+            is_alias = argument is not None and batch.shares_memory(path, argument)
+            for view in (
+                _views(tensor, size, finding.ignore_index) if is_alias or is_in_use or size >= _FEWEST_TO_TELL else ()
+            ):
                 if (offenders := offenders_of(evidence.readable(view(tensor)).flatten())) is not None:
-                    is_alias = argument is not None and _torch_internals.shares_storage(argument, tensor)
                     matches.append(Match(batch, path, rows_of(tensor, offenders, view), is_bad, is_alias))
     return matches
 
@@ -102,7 +111,7 @@ def _by_summary(finding: Finding) -> _Query | None:
     is_bad = _test_of(finding)
 
     def offenders_of(candidate: Tensor) -> Tensor | None:
-        if int(candidate[first]) != finding.value:
+        if candidate[first].item() != finding.value or candidate.isnan().any():
             return None
         offenders = is_bad(candidate)
         bad = candidate.masked_select(offenders)
@@ -126,8 +135,15 @@ def _views(tensor: Tensor, size: int, ignore_index: int | None) -> Iterator[_Vie
     for dim in {0, 1, tensor.dim() - 1}:
         if count - count // (length := tensor.shape[dim]) == size:
             yield from (operator.methodcaller("narrow", dim, start, length - 1) for start in (0, 1))
+    if min(tensor.shape[:2]) > 1 and count - count // (length := tensor.shape[1]) == size:
+        for start in (0, 1):
+            yield functools.partial(_time_first, start=start, length=length - 1)
     if count == size * tensor.shape[-1] and 1 < tensor.shape[-1] <= _MOST_COLUMNS:
         yield from (operator.methodcaller("select", -1, column) for column in range(tensor.shape[-1]))
+
+
+def _time_first(tensor: Tensor, start: int, length: int) -> Tensor:
+    return tensor.narrow(1, start, length).transpose(0, 1)
 
 
 def source_of(matches: Sequence[Match], site: Hashable) -> tuple[Source, Batch] | None:
@@ -138,14 +154,26 @@ def source_of(matches: Sequence[Match], site: Hashable) -> tuple[Source, Batch] 
         return None
     match, fetch = matches[0], matches[0].batch.fetch
     match.batch.blamed_at.add(site)
-    source = Source(type(fetch.dataset).__name__, fetch.number)
+    source = Source(type(fetch.dataset).__name__, id(fetch.dataset), fetch.number)
     if fetch.keys is None:
         return source._replace(rows=match.rows), match.batch
     if not fetch.is_collated:
         return source._replace(samples=(_as_key(fetch.keys),)), match.batch
     keys = tuple(map(_as_key, fetch.keys))
-    samples = tuple(keys[row] for row in match.rows) if fetch.collate is default_collate else _reread(match, keys)
+    has_a_row_each = match.batch.tensors[match.path].shape[:1] == (len(keys),) and _keeps_the_order(fetch)
+    samples = tuple(keys[row] for row in match.rows) if has_a_row_each else _reread(match, keys)
     return source._replace(samples=samples, candidates=() if samples else keys), match.batch
+
+
+def _keeps_the_order(fetch: Fetch) -> bool:
+    """Torch's and Hugging Face's own code does."""
+    dataset, collate = fetch.dataset, getattr(fetch.collate, "data_collator", fetch.collate)  # the Trainer wraps it
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    reads_many = getattr(dataset, "__getitems__", None)
+    if reads_many and not str(getattr(reads_many, "__module__", "")).startswith("datasets."):
+        return False
+    return collate is default_collate or getattr(collate, "__module__", None) == "transformers.data.data_collator"
 
 
 def _as_key(key: Any) -> Any:
@@ -167,7 +195,7 @@ def _reread(match: Match, keys: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _offending_values_of_each(fetch: Fetch, path: str, is_bad: _Test) -> list[list[float]]:
-    """In a process of its own, where the data set's side effects and random draws cannot touch the program."""
+    """In a process of its own, so that the data set's state, random draws and open files stay as they were."""
     global _rereads_left
     if _rereads_left <= 0:
         return []
@@ -175,22 +203,47 @@ def _offending_values_of_each(fetch: Fetch, path: str, is_bad: _Test) -> list[li
 
     def offending_values(samples: list[Any]) -> list[float]:
         try:
-            tensor = dict(_nested.tensors_in(fetch.collate(samples), "batch"))[path]
+            tensor = dict(batches.tensors_of(fetch.collate(samples)))[path]
         except Exception:  # it drops this sample, or needs more than one: the totals then say whether that matters
             return []
         return _offending_values(tensor, is_bad)
 
+    def start(worker: int) -> None:
+        _stop_sharing_files()
+        if fetch.start_worker:
+            fetch.start_worker(worker)
+
     try:
         with _torch_internals.loaders_unobserved():
             loader = DataLoader(
-                fetch.dataset, batch_sampler=[[key] for key in fetch.keys], collate_fn=offending_values,
-                num_workers=1, multiprocessing_context="fork", worker_init_fn=fetch.start_worker,
+                fetch.dataset, batch_sampler=[[key] for key in fetch.keys] * _READINGS, collate_fn=offending_values,
+                num_workers=1, multiprocessing_context="fork", worker_init_fn=start,
                 timeout=_SECONDS_FOR_A_SAMPLE, generator=torch.Generator(),
             )  # fmt: skip
-            return list(loader)
+            readings = list(loader)
     except Exception:  # the user's code, which must not replace the fault. It may have cost a timeout, so not again
         _rereads_left = 0
         return []
+    first = readings[: len(readings) // _READINGS]
+    return first if str(readings) == str(first * _READINGS) else []
+
+
+def _stop_sharing_files() -> None:
+    """A fork shares each open file's offset, and each connection, with its parent."""
+    for number in map(int, os.listdir("/proc/self/fd")):
+        try:
+            mode, access = os.fstat(number).st_mode, fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
+        except OSError:  # the listing's own
+            continue
+        if number > 2 and stat.S_ISSOCK(mode):
+            own = os.open(os.devnull, os.O_RDWR)
+        elif stat.S_ISREG(mode) and access != os.O_WRONLY:
+            own = os.open(f"/proc/self/fd/{number}", access)
+            os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+        else:
+            continue
+        os.dup2(own, number)
+        os.close(own)
 
 
 def _offending_values(tensor: Tensor, is_bad: _Test) -> list[float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import zipfile
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,6 @@ from safeops._faults import errors, saving
 from safeops._faults.errors import SafeOpsError
 
 _MOST_BYTES = 2 * (saving.MOST_ARGUMENT_BYTES + saving.MOST_BATCH_BYTES)
-_ZIP = b"PK\x03\x04"
 
 
 class Saved(NamedTuple):
@@ -35,10 +35,12 @@ def read(path: str | os.PathLike[str]) -> Saved:
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size > _MOST_BYTES:
             raise ValueError(f"{refusal}: none is larger than {_MOST_BYTES >> 20} MiB")
-        if file.read(len(_ZIP)) != _ZIP:  # torch would take it for its older format, a bare pickle
-            raise ValueError(refusal)
-        file.seek(0)
         try:
+            # Torch checks no CRC, and would take a file that is no archive for its older format, a bare pickle.
+            with zipfile.ZipFile(file) as archive:
+                if sum(member.file_size for member in archive.infolist()) > _MOST_BYTES or archive.testzip():
+                    raise zipfile.BadZipFile("its contents do not match its directory")
+            file.seek(0)
             contents = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # torch has no one type for these
             raise ValueError(f"{refusal}, or it was cut short or damaged") from error

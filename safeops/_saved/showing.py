@@ -65,6 +65,11 @@ def _offenders(saved: Saved, tensor: Tensor) -> Tensor:
     return evidence.offenders_in(values, fault.valid, saved.ignore_index, fault.value or 0)
 
 
+def _marked(saved: Saved) -> str:
+    fault = saved.fault
+    return "offender" if fault.valid is not None or isinstance(fault, NonFiniteError) else str(fault.value)
+
+
 def _surroundings(saved: Saved, tensor: Tensor, position: tuple[int, ...]) -> str:
     """Along the last two dimensions that have more than one element."""
     start = saved.fault.tensors_start or ()
@@ -88,7 +93,7 @@ def _surroundings(saved: Saved, tensor: Tensor, position: tuple[int, ...]) -> st
         f"{each.start + first}:{each.stop + first}" if isinstance(each, slice) else each + first
         for each, first in zip(where, start, strict=True)
     ]
-    return "\n".join([f"{subscript(str(saved.fault.argument), axes)}, with * on each offender:", *lines])
+    return "\n".join([f"{subscript(str(saved.fault.argument), axes)}, with * on each {_marked(saved)}:", *lines])
 
 
 def _draw(saved: Saved, target: Path) -> None:
@@ -115,5 +120,7 @@ def _draw(saved: Saved, target: Path) -> None:
     axes.set_facecolor("red")  # which shows through each NaN
     figure.colorbar(image)
     shown = [":" if isinstance(each, slice) else each + first for each, first in zip(where, start, strict=True)]
-    axes.set_title(f"{subscript(str(saved.fault.argument), shown)}, with the offenders in red", parse_math=False)
+    axes.set_title(
+        f"{subscript(str(saved.fault.argument), shown)}, with each {_marked(saved)} in red", parse_math=False
+    )
     figure.savefig(target)

@@ -122,7 +122,7 @@ def _traced(fault: Fault, found: Found) -> Fault:
     """To the samples, if a batch held a value of the same birth."""
 
     def matches() -> list[samples.Match]:
-        floats = [(batch, *named) for batch in batches.recent() for named in batch.unchanged_tensors()]
+        floats = [(batch, *named) for batch in batches.recent() for named in batch.tensors.items()]
         held = [(*each, value) for each in floats if (value := look(each[2]))]
         library.settle_tape()
         return [

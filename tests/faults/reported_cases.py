@@ -92,6 +92,7 @@ CASES = {
     "a head for two, and a neutral class": ("too few classes", lambda: classify([2, 1, 1, 2], 2)),
     "the class count was the highest label": ("too few classes", lambda: F.one_hot(torch.arange(10), 9)),
     "void is the class after the last": ("size is ignored", lambda: classify(mask(0, 3, 18, patch=19), 19)),
+    "tags padded with their number": ("padding", lambda: classify([[1, 2, 3, 3], [2, 1, 1, 3]], 3)),
     # Labels are well past the classes.
     "a head for 10 on 20 classes": ("too few classes", lambda: classify([3, 17, 0, 12, 19], 10)),
     "COCO's ids have gaps": ("gaps", lambda: classify([1, 44, 90, 85, 3], 80)),
@@ -111,6 +112,8 @@ CASES = {
     "the last step of an empty sequence": ("other", lambda: gather([[2], [4], [-1], [1]], 5)),
     "a search that found nothing": ("other", lambda: aggregate([3, -1, 0], 6)),
     "the action before the first": ("other", lambda: gather([[-1], [0], [1]], 4)),
+    "sentiments of -1, 0 and 1": ("one too low", lambda: classify([-1, 0, 1, 1, -1], 3)),
+    "ids less 1, behind a start token of 0": ("one too low", lambda: lookup([[-1, 4, 9, 2], [-1, 7, 2, 5]], 20)),
     # Other negative values.
     "log-probabilities before the mask": ("marker", lambda: gather([[-100, 4], [2, 9]], 11)),
     "labels fed to the decoder": ("marker", lambda: lookup([[5, 8, -100, -100]], 32128, "shared")),
@@ -124,6 +127,7 @@ CASES = {
     "the outlines in VOC": ("void", lambda: classify(mask(0, 15, patch=255), 21)),
     "void in a Dice loss": ("void", lambda: F.one_hot(mask(0, 1, 2, patch=255), 3)),
     "a binary mask from a PNG": ("0 and 255", lambda: classify(mask(0, patch=255), 2)),
+    "a mask from a PNG, under a head for VOC": ("0 and 255", lambda: classify(mask(0, patch=255), 21)),
     "void beside the background alone": ("void", lambda: classify(mask(0, patch=255), 21)),
     "bytes in a table for ASCII": ("other", lambda: lookup([[72, 255, 255, 105]], 128)),
     # Ids just past a table.
@@ -149,12 +153,15 @@ CASES = {
     "RoBERTa's positions start at 2": ("too long", lambda: lookup(torch.arange(514)[None] + 2, 514)),
     "generation past the context": ("too long", lambda: lookup([[1024]], 1024, "wpe")),
     "a rotary table too short": ("too long", lambda: pick(torch.arange(40)[None], 32)),
+    "every month in turn": ("one-based", lambda: lookup(torch.arange(1, 13), 12, "month")),
+    "a part of speech with no row": ("small table", lambda: lookup([[3, 18, 2, 7]], 17, "pos_embedding")),
     "a diffusion step equals their number": ("other", lambda: pick([17, 1000, 430], 1000)),
     # The size itself, in a selection.
     "a ball with no neighbour": ("empty slot", lambda: pick([[1, 2, 3], [50, 50, 50], [4, 7, 7]], 50)),
     "a tree with too few neighbours": ("empty slot", lambda: pick([[1, 30, 30], [2, 5, 30], [4, 7, 8]], 30)),
     "a coordinate of exactly 1.0": ("other", lambda: pick([[1, 3], [8, 2]], 8)),
     "a length where its last index was meant": ("other", lambda: gather([[3], [5], [2]], 5)),
+    "the same, repeated for each feature": ("other", lambda: gather([[3, 3, 3], [5, 5, 5]], 5)),
     # Huge values.
     "a bin from a NaN": ("cast", lambda: pick([2, -(2**63)], 10)),
     "a bin from a NaN, in 32 bits": ("cast", lambda: pick([2, -(2**31)], 10)),

@@ -1,5 +1,7 @@
 """A fault that stems from a DataLoader's batch names its samples, or none."""
 
+import operator
+import os
 import random
 import warnings
 import weakref
@@ -120,6 +122,61 @@ def test_a_collate_function_that_sorts_and_drops():
     assert (blamed, dataset.reads, torch.equal(state, torch.get_rng_state())) == (true, 32, True)
 
 
+def test_reading_again_leaves_an_open_file_where_it_was(tmp_path):
+    (tmp_path / "ids").write_bytes(b"".join(bytes([77 if key == 1 else key]) * 1024 for key in range(40)))
+
+    class Records:
+        def __getitem__(self, key):
+            file.seek(key * 1024)
+            return file.read(1024)[0]
+
+    with (tmp_path / "ids").open("rb") as file, safeops.collect() as faults, safeops.guard():
+        loader = DataLoader(Records(), 2, sampler=range(40), collate_fn=torch.tensor)
+        read = [(embed(batch), batch)[1] for batch in loader]
+    assert (torch.cat(read).tolist(), faults[0].samples) == ([0, 77, *range(2, 40)], (1,))
+
+
+def test_a_random_mask_names_none():
+    def masked(rows):
+        ids = torch.stack([row["ids"] for row in rows])
+        return ids.masked_fill(torch.rand(ids.shape) < 0.15, 77)
+
+    with warnings.catch_warnings(record=True) as caught, safeops.guard(on_fault="warn"):
+        warnings.simplefilter("always", safeops.SafeOpsWarning)
+        [embed(batch) for batch in DataLoader(Reviews(()), 4, collate_fn=masked)]
+    assert {each.message.fault.samples for each in caught if each.category is safeops.SafeOpsWarning} == {()}
+
+
+def test_a_data_set_that_sorts_what_it_is_asked_for():
+    class Sorting(Reviews):
+        def __getitems__(self, keys):
+            return [self[key] for key in sorted(keys)]
+
+    assert blamed_and_true(DataLoader(Sorting(), batch_sampler=[[9, 5, 0, 1]]), embed)[0] == [(5,)]
+
+
+def test_a_small_index_that_equals_an_older_batch_by_chance():
+    with safeops.guard(), pytest.raises(safeops.OutOfBoundsError) as caught:
+        [F.cross_entropy(torch.zeros(2, 5), y - 1) for y in DataLoader(torch.tensor([1, 5, 2, 3, 2, 6]), 2)]
+    assert caught.value.samples == ()
+
+
+def test_labels_that_are_masked_or_moved_in_place():
+    assert operator.eq(*blamed_and_true(DataLoader(Reviews(), 8), lambda y: predict(y.masked_fill_(y < 9, -100))))
+    with safeops.guard(), pytest.raises(safeops.OutOfBoundsError) as caught:  # noqa: PT012
+        (ids,) = DataLoader(torch.tensor([77, 1, 2]), 3)
+        ids.numpy()[:] = [2, 1, 77]
+        embed(ids)
+    assert caught.value.samples == ()
+
+
+def test_the_tensors_of_workers_do_not_use_up_file_descriptors():
+    with safeops.guard():
+        loader = DataLoader([[torch.rand(2) for _ in range(20)] for _ in range(30)], None, num_workers=1)
+        counts = [len(os.listdir("/proc/self/fd")) for _ in loader]
+    assert max(counts) - counts[0] < 200
+
+
 def test_padding_is_no_samples_fault():
     def pad(rows):
         return torch.nn.utils.rnn.pad_sequence([row["ids"] for row in rows], True, -1)
@@ -174,7 +231,7 @@ def test_two_loaders_and_a_fault_that_is_read_steps_later(device):
 
 
 def test_equal_batches_that_were_fetched_together_name_none_unless_one_was_read():
-    labels = torch.tensor([1, 77, 1, 77])
+    labels = torch.tensor([1, 77, 1, 77])[:, None].repeat(1, 4)
     with safeops.guard():
         _, second = DataLoader(labels, 2)
         for given, expected in [(second.clone(), ()), (second, (3,))]:
@@ -186,8 +243,8 @@ def test_equal_batches_that_were_fetched_together_name_none_unless_one_was_read(
 def test_warn_reports_each_new_sample(device):
     with warnings.catch_warnings(record=True) as caught, safeops.guard(on_fault="warn"):
         warnings.simplefilter("always")
-        for _ in range(2):
-            for batch in DataLoader(Reviews(), 2):
+        for dataset in [Reviews()] * 2:
+            for batch in DataLoader(dataset, 2):
                 embed(batch["ids"].to(device))
                 safeops.check()
     assert [warning.message.fault.samples for warning in caught] == [(key,) for key in BAD]

@@ -111,7 +111,7 @@ class Trap:
 
 def test_other_files_are_refused_and_none_runs_code(tmp_path):
     whole, path = (ROOT / "tests" / "stored" / "fault.safeops").read_bytes(), tmp_path / "file"
-    for data in (b"", b"text", whole[:100], whole[:-30]):
+    for data in (b"", b"text", whole[:100], whole[:-30], whole.replace(b"\xff" + bytes(7), bytes(8))):
         path.write_bytes(data)
         with pytest.raises(ValueError, match="is not a fault that safeops saved"):
             safeops.load(path)
