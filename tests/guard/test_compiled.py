@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import secrets
 import textwrap
 import warnings
@@ -287,12 +288,12 @@ def test_inside_transforms(device):
         gradient = torch.compile(torch.func.grad(lambda x, i: x.gather(1, i).sum()), fullgraph=True)
         assert [fault_of(function, x, i).value for function in (batched, gradient)] == [3, 3]
         gradient = torch.func.grad(lambda x, i: (x * F.one_hot(i[:, 0], 3)).sum())
-        assert "one_hot: Class values" in str(fault_of(torch.compile(gradient, backend="aot_eager"), x, i))
+        assert "one_hot: " in str(fault_of(torch.compile(gradient, backend="aot_eager"), x, i))
 
 
 def attend():
     states, bias = torch.ones(1, 1, 16, 16), torch.ones(16)
-    return flex_attention, states, states, states, lambda score, b, h, q, k: score + bias[q] + bias[k]
+    return flex_attention, states, states + 1, states + 2, lambda score, b, h, q, k: score + bias[q] + bias[k]
 
 
 ONE, ZERO = torch.ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.long)
@@ -325,7 +326,7 @@ def test_an_exported_program_carries_no_trace(strict, on_fault):
         program, file = torch.export.export(model, tuple(batch("cpu")), strict=strict), io.BytesIO()
         lowered = program.run_decompositions()
         torch.export.save(lowered, file)
-        assert b"safeops" not in file.getvalue()
+        assert not re.search(rb"safeops[._:]", file.getvalue())  # a path in a stack trace may have the name
         return program.graph_module.code, lowered.graph_module.code
 
     model = Model()

@@ -14,7 +14,9 @@ from tests.support import run_script
 
 HERE = Torch.installed()
 OTHERS = [HERE._replace(version=version, release=version[::-1]) for version in ("3.1.1+cpu", "3.1.0", "3.0.0")]
-OPS, PYTHON = (f"the binding to torch {HERE.version} ({unit})" for unit in ("ops", "python"))
+OPS, GUARD, WATCH, PYTHON = UNITS = [
+    f"the binding to torch {HERE.version} ({unit})" for unit in ("ops", "guard", "watch", "python")
+]
 
 
 @pytest.fixture
@@ -53,18 +55,18 @@ def test_the_loader_takes_what_was_built_and_can_build_it_again(root, build):
 
 
 def test_only_what_changed_is_compiled_again(root, build):
-    assert build() == ["core/answer.cpp", "cuda/absent.cpp", "runtime/build_info.cpp", OPS, PYTHON]
+    assert build() == ["core/answer.cpp", "cuda/absent.cpp", "runtime/build_info.cpp", *UNITS]
     assert build() == []
     (root / "csrc/core/answer.h").touch()
     assert build() == ["core/answer.cpp", OPS]
     (root / "csrc/torch/python/more.cpp").touch()
     assert build() == [PYTHON]
-    assert len(build(OTHERS[0])) == 2
+    assert len(build(OTHERS[0])) == len(UNITS)
     assert build() == []
 
 
 def test_the_releases_of_a_minor_version_share_a_binding(root, build):
-    assert sum("the binding" in title for title in build(*OTHERS)) == 4
+    assert sum("the binding" in title for title in build(*OTHERS)) == 2 * len(UNITS)
     assert bindings(root) == {"torch3.0": ["3.0.0"], "torch3.1": ["3.1.0", "3.1.1"]}
 
 

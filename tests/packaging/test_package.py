@@ -122,6 +122,8 @@ def test_a_stored_exported_program_runs():
 
 def test_the_schemas_that_programs_store():
     schemas = [str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("safeops::")]
+    # The guard defines these as it meets compiled code, and no exported program holds one.
+    schemas = [schema for schema in schemas if "(str call_site, bool is_backward" not in schema]
     assert sorted(schemas) == (STORED / "schemas.txt").read_text().splitlines()
 
 
