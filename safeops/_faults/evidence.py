@@ -31,8 +31,10 @@ def arguments_of(finding: Finding, calls: Sequence[Sequence[tuple[str, Tensor]]]
     for call in map(dict, calls):
         for name in sorted(call, key=lambda name: name != finding.argument):
             tensor = call[name].detach()
-            if finding.shape and tensor.shape != finding.shape and tensor.numel() == math.prod(finding.shape):
-                tensor = tensor.reshape(finding.shape)
+            if finding.shape and tensor.shape != finding.shape:  # a compiled graph has it as the kernel took it
+                size = math.prod(finding.shape)
+                tensor = tensor if tensor.numel() == size else unexpanded(tensor)
+                tensor = tensor.reshape(finding.shape) if tensor.numel() == size else call[name].detach()
             if _holds(tensor, finding):
                 return Arguments(tensor, _shapes({other: call[other] for other in call if other != name}))
     return Arguments(None, _shapes(dict(calls[0])) if calls else {})

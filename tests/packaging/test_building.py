@@ -55,7 +55,7 @@ def test_the_loader_takes_what_was_built_and_can_build_it_again(root, build):
 
 
 def test_only_what_changed_is_compiled_again(root, build):
-    assert build() == ["core/answer.cpp", "cuda/absent.cpp", "runtime/build_info.cpp", *UNITS]
+    assert build() == ["core/answer.cpp", "cuda/absent.cpp", "runtime/build_info.cpp", *sorted(UNITS)]
     assert build() == []
     (root / "csrc/core/answer.h").touch()
     assert build() == ["core/answer.cpp", OPS]
