@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from safeops._watch.session import Session
 
 
+# It outlasts a block, since a program may open one for each step, and the state is twice the size of the model.
+_known_states: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
+
+
 class _Before(NamedTuple):
     sequence_number: int
     values: list[list[tape.Value]]  # each list has one for each parameter
@@ -73,7 +77,8 @@ class StepRecorder:
         before = _Before(
             values=[library.look_at_each(_local_parts(parameters))], sequence_number=library.sequence_number()
         )
-        if optimizer not in self._thread.before:  # its state may have come with a checkpoint
+        if _known_states.get(optimizer) is not optimizer.state:  # loading a checkpoint replaces it
+            _known_states[optimizer] = optimizer.state
             states = [optimizer.state.get(each, {}).values() for each in parameters]
             for column in itertools.zip_longest(*states):
                 tensors = [each if isinstance(each, Tensor) else None for each in column]
