@@ -30,7 +30,7 @@ struct Slot {
   int number = 0;
   uint64_t context = 0;         // comes back with the fault
   bool is_conditional = false;  // write nothing if an earlier launch left a fault in this borrowed slot
-  uint64_t sequence_number = next_sequence_number();  // so a Slot serves one launch
+  uint64_t sequence_number = next_sequence_number();  // set anew for each launch
 };
 
 class Gpu {

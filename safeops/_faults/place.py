@@ -224,7 +224,7 @@ def _paths_to_root(traced: ModuleName, running: Module) -> list[str]:
         return [""]
     attributes = traced.path.split(".") if traced.path else []
     return [
-        _shown(path)
+        shown_path(path)
         for path, root in running.named_modules()
         if type(root).__name__ == traced.root
         and (found := _follow(root, attributes)) is not None
@@ -232,7 +232,7 @@ def _paths_to_root(traced: ModuleName, running: Module) -> list[str]:
     ]
 
 
-def _shown(path: str) -> str:
+def shown_path(path: str) -> str:
     return ".".join(name for name in path.split(".") if name not in _torch_internals.WRAPPER_ATTRIBUTES)
 
 
@@ -270,7 +270,7 @@ def _name(module: Module, outermost: Module) -> ModuleName:
     if path is None:
         return ModuleName(None, describe(module), type(outermost).__name__)
     attributes = path.split(".") if path else []
-    name = ModuleName(_shown(path), describe(module), type(outermost).__name__)
+    name = ModuleName(shown_path(path), describe(module), type(outermost).__name__)
     forget = _known_names.pop  # bound now: at shutdown the global may be gone
     _known_names[key] = _KnownName(weakref.ref(module, lambda _: forget(key, None)), attributes, shapes, name)
     return name

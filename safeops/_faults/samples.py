@@ -58,9 +58,9 @@ def matches_of(fault: Fault, argument: Tensor | None) -> list[Match]:
             if tensor.is_complex() or (isinstance(finding.value, float) and not tensor.is_floating_point()):
                 continue
             is_alias = argument is not None and batch.shares_memory(path, argument)
-            for view in (
-                _views(tensor, size, finding.ignore_index) if is_alias or is_in_use or size >= _FEWEST_TO_TELL else ()
-            ):
+            if not (is_alias or is_in_use or size >= _FEWEST_TO_TELL):
+                continue
+            for view in _views(tensor, size, finding.ignore_index):
                 if (offenders := offenders_of(evidence.readable(view(tensor)).flatten())) is not None:
                     matches.append(Match(batch, path, rows_of(tensor, offenders, view), is_bad, is_alias))
     return matches

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from safeops import _torch_internals
+from safeops._faults.place import shown_path
 from safeops._watch import tape
 from safeops._watch.backward import GradientRecorder
 from safeops._watch.forward import ForwardRecorder
@@ -40,7 +41,10 @@ class Hook:
 class WatchedModel:
     def __init__(self, model: Module, session: Session) -> None:
         self.model, self.session = model, session
-        self.labels = {module: _label(path, module, model) for path, module in model.named_modules()}
+        self.labels = {
+            module: Label(shown_path(path), weakref.ref(module), type(model).__name__)
+            for path, module in model.named_modules()
+        }
         self.label = self.labels[model]
         self.sightings: list[Sighting] = []
         self.last_pass = -1  # as the backward passes that had ended by then
@@ -74,8 +78,3 @@ class WatchedModel:
     def suspect(self, sink: Sink, sightings: list[Sighting]) -> None:
         for sighting in sightings:
             self.session.suspect(sink, sighting.value, name=sighting.name, models=(self.label,))
-
-
-def _label(path: str, module: Module, model: Module) -> Label:
-    path = ".".join(part for part in path.split(".") if part not in _torch_internals.WRAPPER_ATTRIBUTES)
-    return Label(path, weakref.ref(module), type(model).__name__)

@@ -7,13 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import safeops
+from tests.faults.reported_cases import lookup
 from tests.support import INF, NAN, fault_of
-
-
-def lookup(ids, rows, name="table"):
-    model = torch.nn.Sequential()
-    model.add_module(name, torch.nn.Embedding(rows, 1))
-    return model(torch.as_tensor(ids))
 
 
 def classify(labels, classes, **options):
