@@ -43,7 +43,7 @@ test: simulator
 	$(PYTEST) -m "not slow"
 
 test-all: simulator .venv-cuda/.installed
-	$(BIN)/pip install -q torch-geometric lightning accelerate
+	$(BIN)/pip install -q torch-geometric
 	FORCE_ONLY_CPU=1 $(BIN)/pip install -q --no-build-isolation torch-scatter
 	$(PYTEST)
 
