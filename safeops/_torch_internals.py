@@ -374,6 +374,15 @@ def own_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return _with_values(module._buffers)
 
 
+def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own, so a write to it runs no hook. A TorchScript module's has only `items` and subscripts."""
+    return module._buffers
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
 def _with_values(tensors: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
     """A lazy module that has never run has none."""
     if not tensors:

@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from safeops._faults import deferred, optimizers, pending_faults, ranks, saving
+from safeops._faults import buffers, deferred, optimizers, pending_faults, ranks, saving
 from safeops._faults.errors import SafeOpsError
 from safeops._faults.settings import validated
 from safeops._native import library
@@ -61,7 +61,10 @@ def check() -> None:
 
 @contextlib.contextmanager
 def collect(
-    *, all_ranks: bool = False, group: torch.distributed.ProcessGroup | None = None
+    *,
+    all_ranks: bool = False,
+    group: torch.distributed.ProcessGroup | None = None,
+    restore: torch.nn.Module | None = None,
 ) -> Iterator[list[SafeOpsError]]:
     """Lists the faults of a `with` block, earliest first, instead of raising them.
 
@@ -69,22 +72,48 @@ def collect(
 
     With `all_ranks`, or a `group`, each rank gets the faults of every rank, in order of rank. All of
     them must then reach the end of the block, as with any collective.
+
+    If the block finds a fault, the buffers of the model `restore`, such as batch-norm statistics, are put back
+    as they were when it began.
     """
     if group is not None:
         ranks.require_member(group)
+    if restore is not None and not isinstance(restore, torch.nn.Module):
+        raise TypeError(f"collect(): argument 'restore' must be a torch.nn.Module, not {type(restore).__name__}")
     errors: list[SafeOpsError] = []
+    with contextlib.nullcontext() if restore is None else _restoring(restore, errors):
+        with _collecting(errors):
+            yield errors
+        # Not while an exception is on its way out: the others may be in another collective, and never see it.
+        if all_ranks or group is not None:
+            errors[:] = ranks.of_every_rank(errors, group)
+
+
+@contextlib.contextmanager
+def _restoring(model: torch.nn.Module, errors: list[SafeOpsError]) -> Iterator[None]:
+    with buffers.Snapshot(model) as snapshot:
+        has_raised = False
+        try:
+            yield
+        except SafeOpsError:  # from an op that cannot go on past a fault
+            has_raised = True
+            raise
+        finally:
+            if errors or has_raised:
+                snapshot.restore()
+
+
+@contextlib.contextmanager
+def _collecting(errors: list[SafeOpsError]) -> Iterator[None]:
     faults: pending_faults.Merged = {}
     if library.has_graphs():  # or the block would take the faults of earlier replays
         deferred.wait()
     try:
         pending_faults.open_collector(faults)
-        yield errors
+        yield
     finally:
         try:
             deferred.settle()
         finally:
             pending_faults.close_collector(faults)
             errors += [fault.to_error() for fault in pending_faults.earliest_first(faults)]
-    # Not while an exception is on its way out: the others may be in another collective, and it would never be seen.
-    if all_ranks or group is not None:
-        errors[:] = ranks.of_every_rank(errors, group)

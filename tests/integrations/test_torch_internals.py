@@ -602,3 +602,12 @@ def test_the_keys_of_each_batch():
     """
     known, unknown = ["0 [3, 1] [3, 1]", "1 [0] [0]"], ["0 None [3, 1]", "1 None [0]"]
     assert run_script(source).stdout.splitlines() == known * 2 + unknown
+
+
+def test_the_table_of_buffers():
+    module, replacement = torch.nn.Module(), torch.ones(1)
+    module.register_buffer("kept", None)
+    module.register_buffer("cache", torch.zeros(1), persistent=False)
+    internals.buffer_table(module)["kept"] = replacement
+    assert module.kept is replacement
+    assert [internals.is_persistent(module, name) for name in ("kept", "cache")] == [True, False]
