@@ -55,12 +55,12 @@ class Gpu {
   // The devices that deferred launches have run on; with `only_flagged`, those known to hold a fault.
   // Makes no CUDA call.
   virtual std::vector<int> deferring_devices(bool only_flagged) const = 0;
-  // Waits for the device, then takes its deferred faults.
+  // Waits for the device's deferred launches and replays, then takes their faults.
   virtual std::vector<Fault> drain(const Stream& stream) const = 0;
 
   // Never waits. A slot takes one census, and is free again once it has been read.
   virtual void queue_census(const CensusJob& job, const Stream& stream, int slot) const = 0;
-  // Waits for the device, and reads the first `count` slots.
+  // Waits for the censuses, and reads the first `count` slots.
   virtual std::vector<Census> read_censuses(const Stream& stream, int count) const = 0;
 };
 

@@ -1,4 +1,5 @@
 // Scatter with a sum, by atomics in the storage dtype, as in stock.
+#include "cuda/combiner.cuh"
 #include "cuda/hot_row.cuh"
 #include "cuda/kernels.cuh"
 
@@ -8,11 +9,31 @@ namespace {
 template <class T>
 inline constexpr bool kHasAtomicAdd = kIsFloat16<T> || (std::is_arithmetic_v<T> && sizeof(T) >= 4);
 
+// The offsets in the table whose whole 4-byte word belongs to it. Only there can a lone 16-bit float use add_pack.
+struct WholeWords {
+  int64_t first;
+  uint64_t bytes;
+
+  static WholeWords of(const Problem& problem) {
+    int64_t elements = problem.rule.size;
+    for (int axis = 0; axis < problem.rank; ++axis) {
+      if (problem.axes[axis].stride.table != 0) elements *= problem.axes[axis].size;
+    }
+    const KeySpace space = key_space(problem);
+    if (space.bytes_per_key != 2 || space.count != elements) return {};  // what lies in a gap could be anything
+    const int64_t first = reinterpret_cast<uintptr_t>(problem.table) % 4;
+    return {first, static_cast<uint64_t>(2 * elements - first) / 4 * 4};
+  }
+
+  __device__ __forceinline__ bool hold(int64_t offset) const { return static_cast<uint64_t>(offset - first) < bytes; }
+};
+
 // Only a huge addend can overflow a finite value. It takes an atomic that returns what was there,
 // so exactly one thread sees each element leave the finite range, and no second pass is needed.
+// That atomic also leaves the neighbour of a 16-bit float exactly as it is.
 template <class T, int kCount>
-__device__ __forceinline__ void add_huge(const Problem& problem, const Reduction& reduction, const Sink& sink,
-                                         int64_t offset, Pack<T, kCount> addends) {
+__device__ __forceinline__ void add_and_look(const Problem& problem, const Reduction& reduction, const Sink& sink,
+                                             int64_t offset, Pack<T, kCount> addends) {
   Pack<T, kCount> before, after;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -29,50 +50,47 @@ template <class T, int kCount>
 __global__ __launch_bounds__(kThreads, 2) void atomic_add_kernel(const __grid_constant__ Walk walk,
                                                                  const __grid_constant__ HotSearch search,
                                                                  const __grid_constant__ Reduction reduction,
-                                                                 const MagnitudeTest huge,
+                                                                 const MagnitudeTest huge, const WholeWords words,
                                                                  const __grid_constant__ Sink sink) {
   if (scan_faulted(sink)) return;
-  const auto is_huge = [&](const Pack<T, kCount>& addends) { return kHoldsFloats<T> && huge.rejects(addends); };
-  const auto scale = [&](Pack<T, kCount>& addends) {
-    if (!reduction.is_scaled) return;
-#pragma unroll
-    for (T& addend : addends.values) addend = narrow<T>(reduction.term(addend));
+  const auto is_rare = [&](int64_t offset, const Pack<T, kCount>& addends) {
+    return (kHoldsFloats<T> && huge.rejects(addends)) || (sizeof(addends) == 2 && !words.hold(offset));
   };
-  const auto sum = [](Wide<T> a, Wide<T> b) { return add(a, b); };
-  // Adding -0 changes nothing, not even the sign of a zero.
-  HotTotal<T, kCount, decltype(sum)> hot(walk, search, multiply(static_cast<Wide<T>>(-1), Wide<T>{}), sum);
+  HotTotal<T, kCount, Combiner<T, Combining::kSum>> hot(walk, search, {reduction});
   visit(walk, sink, [&](const Batch& batch) {
     Pack<T, kCount> packs[kInFlight];
     const uint64_t seen = load_batch(walk, batch, walk.dense, batch.dense, packs);
-    unsigned huge_slots = 0;
+    unsigned rare_slots = 0;
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
       if (!batch.is_selected[slot]) continue;
       Pack<T, kCount>& addends = packs[slot];
-      scale(addends);
-      if (is_huge(addends)) {  // in the hot row too: in a register, nobody would see it overflow
-        huge_slots |= 1 << slot;
-      } else if (hot.takes(batch.indices[slot])) {
+      scale(reduction, addends);
+      // A huge addend of the hot row is rare too: in a register, nobody would see it overflow.
+      if (hot.takes(batch.indices[slot]) && !(kHoldsFloats<T> && huge.rejects(addends))) {
         hot.absorb(addends);
+      } else if (is_rare(batch.table[slot], addends)) {
+        rare_slots |= 1 << slot;
       } else {
         add_pack(walk.table + batch.table[slot], addends);
       }
     }
     // Apart, rolled up and read again, or the rare path would set the kernel's registers and size.
 #pragma unroll 1
-    for (int slot = 0; huge_slots >> slot != 0; ++slot) {
-      if ((huge_slots >> slot & 1) == 0) continue;
+    for (int slot = 0; rare_slots >> slot != 0; ++slot) {
+      if ((rare_slots >> slot & 1) == 0) continue;
       const Offsets offsets = walk.locate(batch.units[0] + slot * walk.threads);
       const int64_t index = walk.rule.resolve(walk.index.at(offsets.index));
       auto addends = load_whole<Pack<T, kCount>>(walk.dense + offsets.dense);
-      scale(addends);
+      scale(reduction, addends);
       if (walk.rule.selects(index))
-        add_huge(walk, reduction, sink, offsets.table + index * walk.indexed_stride, addends);
+        add_and_look(walk, reduction, sink, offsets.table + index * walk.indexed_stride, addends);
     }
     return seen;
   });
   hot.flush(walk, search, [&](int64_t offset, const Pack<T, kCount>& totals) {
-    is_huge(totals) ? add_huge(walk, reduction, sink, offset, totals) : add_pack(walk.table + offset, totals);
+    is_rare(offset, totals) ? add_and_look(walk, reduction, sink, offset, totals)
+                            : add_pack(walk.table + offset, totals);
   });
 }
 
@@ -80,7 +98,9 @@ template <class T, int kCount>
 void start_adding(const Job& job, const Launch& launch) {
   const auto [walk, search] = HotWalk::over(fold(job.problem, kCount), launch);
   const MagnitudeTest huge = walk.finite.enabled() ? huge_addend_test(job.dtype) : MagnitudeTest{};
-  start_blocks(atomic_add_kernel<T, kCount>, launch, walk.blocks, walk, search, job.reduction, huge, launch.sink);
+  const WholeWords words = sizeof(T) * kCount == 2 ? WholeWords::of(job.problem) : WholeWords{};
+  start_blocks(atomic_add_kernel<T, kCount>, launch, walk.blocks, walk, search, job.reduction, huge, words,
+               launch.sink);
 }
 
 }  // namespace

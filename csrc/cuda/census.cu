@@ -70,7 +70,6 @@ std::vector<Census> read_censuses(cudaStream_t stream, int device, int count) {
   const char* doing = "reading what watch() found";
   std::vector<Census> censuses(count);
   const size_t bytes = count * sizeof(Census);
-  check(cudaDeviceSynchronize(), doing);  // they were taken on any stream
   check(cudaMemcpyAsync(censuses.data(), pool_of(device), bytes, cudaMemcpyDeviceToHost, stream), doing);
   check(cudaMemsetAsync(pool_of(device), 0, bytes, stream), doing);
   check(cudaStreamSynchronize(stream), doing);

@@ -146,14 +146,37 @@ void ErrorBuffer::run_deferred(cudaStream_t stream, const Slot& slot, const Enqu
     deferred_in_use_ = std::max<int>(deferred_in_use_, slot.number + 1);
   }
   const Launch launch = launch_on(stream, sink);
-  if (is_captured) start(count_replay_kernel, launch, 1, 1, sink.record);
+  if (!is_captured) return run_and_record(launch, enqueue);
+  has_graphs_ = true;
+  start(count_replay_kernel, launch, 1, 1, sink.record);
   enqueue(launch);
 }
 
+void ErrorBuffer::run_and_record(const Launch& launch, const Enqueue& enqueue) {
+  try {
+    enqueue(launch);
+  } catch (...) {
+    events_.record(launch.stream);  // an earlier kernel of this call may have started
+    throw;
+  }
+  events_.record(launch.stream);
+}
+
+void ErrorBuffer::run_unawaited(cudaStream_t stream, const Enqueue& enqueue) {
+  run_and_record(launch_on(stream, {}), enqueue);
+}
+
+void ErrorBuffer::wait_for_launches() {
+  const RelaxedCapture relaxed(device_);
+  events_.wait();
+}
+
 std::vector<Fault> ErrorBuffer::drain(cudaStream_t stream) {
-  const RelaxedCapture relaxed(device_);  // for a capture on another device
-  // The whole device, because a graph can be replayed on a stream that was never seen here.
-  const auto wait = [] { check(cudaDeviceSynchronize(), "waiting for deferred checks"); };
+  const RelaxedCapture relaxed(device_);  // for another thread's capture
+  const auto wait = [&] {
+    // A graph can be replayed at any time, on a stream that was never seen here.
+    has_graphs_ ? check(cudaDeviceSynchronize(), "waiting for deferred checks") : events_.wait();
+  };
   if (!is_flagged()) wait();
   if (!is_flagged()) return {};
   const std::unique_lock alone(draining_);

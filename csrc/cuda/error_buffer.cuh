@@ -8,6 +8,7 @@
 
 #include "core/gpu.h"
 #include "cuda/launch.cuh"
+#include "cuda/stream_events.cuh"
 
 namespace safeops::cuda {
 
@@ -24,6 +25,10 @@ class ErrorBuffer {
   static std::vector<int> deferring_devices(bool only_flagged);
 
   void run(cudaStream_t stream, const Slot& slot, const Enqueue& enqueue);
+  // For kernels that report through no slot, on a stream that is not capturing.
+  void run_unawaited(cudaStream_t stream, const Enqueue& enqueue);
+  // Waits for those, and for the deferred launches outside graphs.
+  void wait_for_launches();
   int borrow();
   std::optional<Fault> wait(cudaStream_t stream, int borrowed);
 
@@ -40,6 +45,7 @@ class ErrorBuffer {
   Launch launch_on(cudaStream_t stream, const Sink& sink) const;
   int lane_of(cudaStream_t stream);
   void run_deferred(cudaStream_t stream, const Slot& slot, const Enqueue& enqueue);
+  void run_and_record(const Launch& launch, const Enqueue& enqueue);
   void give_back(int borrowed);
   std::vector<Fault> take(cudaStream_t stream, int first, int count, int flag);
 
@@ -55,6 +61,8 @@ class ErrorBuffer {
   std::vector<int> free_records_;
   std::vector<cudaStream_t> streams_;
   std::atomic<int> deferred_in_use_{0};
+  StreamEvents events_;
+  std::atomic<bool> has_graphs_{false};
   // Shared by deferred launches, and held alone while their records are read and cleared.
   std::shared_mutex draining_;
 };

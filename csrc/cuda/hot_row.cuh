@@ -63,10 +63,10 @@ template <class T, int kCount, class Combine>
 class HotTotal {
  public:
   // Every lane of the warp must call this.
-  __device__ __forceinline__ HotTotal(const Walk& walk, const HotSearch& search, Wide<T> identity, Combine combine)
-      : row_(find_hot_row(walk, search)), identity_(identity), combine_(combine) {
+  __device__ __forceinline__ HotTotal(const Walk& walk, const HotSearch& search, Combine combine)
+      : row_(find_hot_row(walk, search)), combine_(combine) {
 #pragma unroll
-    for (Wide<T>& total : totals_.values) total = identity;
+    for (Wide<T>& total : totals_.values) total = combine.identity();
   }
 
   // For a selected index.
@@ -95,7 +95,7 @@ class HotTotal {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       results.values[i] = narrow<T>(totals_.values[i]);
-      matters |= bits_of(totals_.values[i]).low != bits_of(identity_).low;
+      matters |= bits_of(totals_.values[i]).low != bits_of(combine_.identity()).low;
     }
     // A total that matters came from this lane or a later one, so this lane's first unit exists.
     if (own_lane() < search.columns && matters) {
@@ -105,7 +105,6 @@ class HotTotal {
 
  private:
   int64_t row_;
-  Wide<T> identity_;
   Combine combine_;
   Pack<Wide<T>, kCount> totals_;
 };

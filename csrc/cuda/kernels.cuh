@@ -19,9 +19,11 @@ void gather(const Problem& problem, const Launch& launch);
 // Empty claims let any duplicate win.
 void assign(const Problem& problem, const Claims& claims, const Launch& launch);
 
-// These two take a problem from fold_widest.
+// These four take a problem from fold_widest.
 bool is_worth_stitching(const Problem& folded);
 void gather_stitched(const Problem& folded, const Launch& launch);
+bool is_narrow_gather(const Problem& folded);
+void gather_narrow(const Problem& folded, const Launch& launch);
 
 // 0 if claims would take too much memory.
 size_t claims_bytes(const Problem& problem);
@@ -35,12 +37,24 @@ void reduce_bags(const Job& job, const Launch& launch);
 bool has_atomic_add(Dtype dtype);
 void add_atomically(const Job& job, const Launch& launch);
 
-bool has_atomic_extreme(const Job& job);
-void keep_extremes_atomically(const Job& job, const Launch& launch);
+// Any reduction, in no fixed order.
+bool can_swap(const Problem& problem);
+void reduce_by_swapping(const Job& job, const Launch& launch);
 
 // kAssign or any reduction, with duplicates in a fixed order.
 size_t sorted_workspace_bytes(const Job& job);
 void scatter_sorted(const Job& job, const Launch& launch, char* workspace);
+
+// What scatter_sorted does with a sum of few rows. The workspace is 0 for any other job.
+size_t ranked_workspace_bytes(const Job& job);
+void sum_ranked(const Job& job, const Launch& launch, char* workspace);
+
+// The rows as the kernel that finds their keys walks them: it checks the indices, unless a scan has.
+inline Problem indices_of(Problem rows, const Launch& launch) {
+  rows.finite = {};
+  rows.reports_indices &= !launch.sink.follows_scan;
+  return rows;
+}
 
 // Folds rows into the widest units, up to 16 bytes, that their alignment allows.
 inline Problem fold_widest(const Problem& problem) {

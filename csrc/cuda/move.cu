@@ -86,6 +86,7 @@ void scan(const Problem& problem, const Launch& launch) {
 void gather(const Problem& problem, const Launch& launch) {
   const Problem folded = fold_widest(problem);
   if (is_worth_stitching(folded)) return gather_stitched(folded, launch);
+  if (is_narrow_gather(folded)) return gather_narrow(folded, launch);
   with_word(folded.unit_bytes(),
             [&](auto word) { start_walk(gather_kernel<typename decltype(word)::type>, launch, folded); });
 }

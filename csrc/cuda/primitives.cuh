@@ -48,8 +48,8 @@ __device__ __forceinline__ T peek(const T* address) {
 // The `value` of another lane. Every lane of the warp must call this.
 template <class T>
 __device__ __forceinline__ T from_lane(const T& value, int lane) {
-  static_assert(sizeof(T) % 4 == 0);
-  auto words = bit_cast<Pack<unsigned, sizeof(T) / 4>>(value);
+  Pack<unsigned, (sizeof(T) + 3) / 4> words{};
+  memcpy(&words, &value, sizeof(T));
 #pragma unroll
   for (unsigned& word : words.values) word = __shfl_sync(kWholeWarp, word, lane);
   return bit_cast<T>(words);
@@ -66,11 +66,21 @@ __device__ __forceinline__ T pick(const T (&values)[kCount], int i) {
   return picked;
 }
 
+// Keeps a value in a register, where the compiler would work it out again at each use in a loop.
+__device__ __forceinline__ int64_t computed_once(int64_t value) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
+
 __device__ __forceinline__ int own_lane() { return threadIdx.x % kLanes; }
 __device__ __forceinline__ int64_t own_thread() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
 template <class T>
 inline constexpr bool kIsFloat16 = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
+template <class T>
+inline constexpr bool kIsRealFloat = std::is_floating_point_v<Wide<T>>;
 template <class T>
 inline constexpr bool kHoldsFloats = !std::is_integral_v<T> && !std::is_same_v<T, Bool>;
 
@@ -87,14 +97,40 @@ struct AtomicType<Pack<Half, 2>> : Type<__half2> {};
 template <>
 struct AtomicType<Pack<BFloat16, 2>> : Type<__nv_bfloat162> {};
 
-// Returns what was there. If that goes unused, the compiler emits a reduction that does not wait.
+// Returns what was there. If that goes unused, the compiler emits a reduction that does not wait, except for
+// 16-bit floats: a pair still waits, and a lone one is a loop of compare-and-swap.
 template <class T>
 __device__ __forceinline__ T fetch_add(char* address, T value) {
   using Native = typename AtomicType<T>::type;
   return bit_cast<T>(atomicAdd(reinterpret_cast<Native*>(address), bit_cast<Native>(value)));
 }
 
+// Adds a word of 4 or 8 bytes without waiting. Before sm_90 there is no such instruction for bfloat16.
+template <class T>
+__device__ __forceinline__ void add_word(char* address, const T& value) {
+#define SAFEOPS_RED(type)                                                                          \
+  asm volatile("red.global.add.noftz." type " [%0], %1;" ::"l"(__cvta_generic_to_global(address)), \
+               "r"(bit_cast<unsigned>(value))                                                      \
+               : "memory")
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if constexpr (std::is_same_v<T, Pack<BFloat16, 2>>) {
+    SAFEOPS_RED("bf16x2");
+  } else
+#endif
+#if defined(__CUDA_ARCH__)
+      if constexpr (std::is_same_v<T, Pack<Half, 2>>) {
+    SAFEOPS_RED("f16x2");
+  } else
+#endif
+#undef SAFEOPS_RED
+  {
+    fetch_add(address, value);
+  }
+}
+
 // Adds each element atomically: 16 bytes in one instruction from sm_90 on, else 4 or 8 at a time.
+// A lone 16-bit float also adds -0 to the other half of its word. That keeps any number, and the sign of a
+// zero, but not the payload of a NaN: the caller must know that the other half is a float of its own tensor.
 template <class T, int kCount>
 __device__ __forceinline__ void add_pack(char* address, const Pack<T, kCount>& pack) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -110,10 +146,13 @@ __device__ __forceinline__ void add_pack(char* address, const Pack<T, kCount>& p
 #undef SAFEOPS_RED
   } else
 #endif
-  {
-    using Piece = std::conditional_t<sizeof(T) == 2 && (kCount > 1), Pack<T, 2>, T>;
+      if constexpr (sizeof(pack) == 2) {
+    const unsigned lead = reinterpret_cast<uintptr_t>(address) % 4, bits = pack.values[0].bits;
+    add_word(address - lead, bit_cast<Pack<T, 2>>(lead ? bits << 16 | 0x8000u : bits | 0x80000000u));
+  } else {
+    using Piece = std::conditional_t<sizeof(T) == 2, Pack<T, 2>, T>;
     const auto pieces = bit_cast<Pack<Piece, sizeof(pack) / sizeof(Piece)>>(pack);
-    for (size_t i = 0; i < sizeof(pack) / sizeof(Piece); ++i) fetch_add(address + i * sizeof(Piece), pieces.values[i]);
+    for (size_t i = 0; i < sizeof(pack) / sizeof(Piece); ++i) add_word(address + i * sizeof(Piece), pieces.values[i]);
   }
 }
 

@@ -12,17 +12,10 @@ bool needs_claims(const Job& job) {
 
 bool needs_sort(const Job& job) {
   if (job.problem.units == 0) return false;
+  if (job.action == Action::kAssign) return job.is_ordered && !needs_claims(job);
   // The order of integers never shows. That of floats does, if only in which zero is the larger.
   const bool order_matters = job.is_ordered && float_format(job.dtype).bits > 0;
-  switch (job.action) {
-    case Action::kAssign: return job.is_ordered && !needs_claims(job);
-    case Action::kSum: return order_matters || !has_atomic_add(job.dtype);
-    case Action::kMax:
-    case Action::kMin:
-      return order_matters || !has_atomic_extreme(job) ||
-             row_width(job.problem) * job.problem.element_size >= tuning().sorted_extreme_bytes;
-    default: return reduces(job.action);
-  }
+  return reduces(job.action) && (order_matters || !can_swap(job.problem));
 }
 
 void start_kernels(const Job& job, Launch launch, bool is_conditional, char* workspace) {
@@ -36,8 +29,9 @@ void start_kernels(const Job& job, Launch launch, bool is_conditional, char* wor
     case Action::kBag: return reduce_bags(job, launch);
     case Action::kAssign:
       return assign(job.problem, needs_claims(job) ? claim_rows(job.problem, launch, workspace) : Claims{}, launch);
-    case Action::kSum: return add_atomically(job, launch);
-    default: return keep_extremes_atomically(job, launch);  // a product is always sorted
+    default:
+      return job.action == Action::kSum && has_atomic_add(job.dtype) ? add_atomically(job, launch)
+                                                                     : reduce_by_swapping(job, launch);
   }
 }
 
@@ -97,10 +91,11 @@ class CudaGpu final : public Gpu {
     require(reinterpret_cast<uintptr_t>(job.data) % job.element_size == 0,
             "a CUDA tensor is not aligned to the size of its elements");
     const auto kernel = [&](Launch launch) { cuda::queue_census(job, launch, stream.device, slot); };
-    ErrorBuffer::of(stream.device).run(handle_of(stream), {}, std::cref(kernel));
+    ErrorBuffer::of(stream.device).run_unawaited(handle_of(stream), std::cref(kernel));
   }
 
   std::vector<Census> read_censuses(const Stream& stream, int count) const override {
+    ErrorBuffer::of(stream.device).wait_for_launches();
     return cuda::read_censuses(handle_of(stream), stream.device, count);
   }
 };

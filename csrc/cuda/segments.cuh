@@ -11,7 +11,7 @@
 // so results repeat bit for bit.
 #pragma once
 
-#include "cuda/walk.cuh"
+#include "cuda/terms.cuh"
 
 namespace safeops::cuda {
 
@@ -74,19 +74,18 @@ __global__ __launch_bounds__(kThreads) void assign_last_kernel(const __grid_cons
 }
 
 // Reduces one chunk's columns. See Note [Reducing in levels].
-template <class T, int kCount, bool kIsFirstLevel>
+template <class T, int kCount, Combining kHow, bool kIsFirstLevel>
 struct ChunkReducer {
-  using Stored = Pack<T, kCount>;
-  using Total = Pack<Wide<T>, kCount>;
-  using Term = std::conditional_t<kIsFirstLevel, Stored, Total>;
+  using Own = Columns<T, kCount, kHow>;
+  using Stored = typename Own::Stored;
+  using Total = typename Own::Total;
+  using Term = std::conditional_t<kIsFirstLevel, typename Own::Term, Total>;
 
-  const Problem& rows;
-  const Reduction& reduction;
+  Own columns;
   const Segments& segments;
   const Level& level;
   const Sink& sink;
   int64_t chunk;
-  int64_t pack;
 
   // Returns the finiteness marks of the terms.
   __device__ __forceinline__ uint64_t run() const {
@@ -94,58 +93,47 @@ struct ChunkReducer {
     const int64_t end = begin + level.chunk_length < level.terms ? begin + level.chunk_length : level.terms;
     const uint64_t no_key = segments.no_key, left_key = begin > 0 ? level.keys[begin - 1] : no_key;
     uint64_t seen = 0;
-    Total total = identity();
+    Total total = columns.identity();
 #pragma unroll 1
     for (int64_t first = begin; first < end; first += kInFlight) {
+      const int remaining = level.terms - first > kInFlight ? kInFlight + 1 : level.terms - first;
       uint64_t keys[kInFlight + 1];
-      int64_t offsets[kInFlight];
 #pragma unroll
-      for (int slot = 0; slot <= kInFlight; ++slot) keys[slot] = key_of(first + slot);
-#pragma unroll
-      for (int slot = 0; slot < kInFlight; ++slot) {
-        const int64_t term = first + slot < end ? first + slot : first;
-        offsets[slot] = kIsFirstLevel ? level.rows[term] : term;
-      }
-#pragma unroll
-      for (int64_t& offset : offsets) offset = offset_of(offset);
-      // Destinations load along with the terms. With few duplicates, there are as many of them.
+      for (int slot = 0; slot <= kInFlight; ++slot) keys[slot] = slot < remaining ? level.keys[first + slot] : no_key;
       Term terms[kInFlight];
+      load_terms(first, remaining, keys, terms);
+      // Destinations load along with the terms. With few duplicates, there are as many of them.
       Stored befores[kInFlight];
 #pragma unroll
       for (int slot = 0; slot < kInFlight; ++slot) {
-        const char* address = (kIsFirstLevel ? rows.dense : level.totals) + offsets[slot];
-        terms[slot] = keys[slot] != no_key ? load_whole<Term>(address) : Term{};
-        const bool finishes = keys[slot] != no_key && keys[slot] != keys[slot + 1] && keys[slot] != left_key;
-        befores[slot] = finishes ? load_whole<Stored>(rows.table + table_offset(keys[slot])) : Stored{};
+        const bool finishes = (keys[slot] != no_key) & (keys[slot] != keys[slot + 1]) & (keys[slot] != left_key);
+        befores[slot] = finishes ? columns.destination(keys[slot]) : Stored{};
       }
       unsigned suspects = 0;  // a bit for each slot whose result is not finite
 #pragma unroll
       for (int slot = 0; slot < kInFlight; ++slot) {
         if (keys[slot] == no_key) continue;
-        if constexpr (kIsFirstLevel) seen |= rows.finite.marks(terms[slot]);
-        absorb(total, terms[slot]);
+        if constexpr (kIsFirstLevel) seen |= columns.rows.finite.marks(terms[slot].values);
+        columns.absorb(total, terms[slot]);
         if (keys[slot] == keys[slot + 1]) continue;
         if (keys[slot] == left_key) {
           hand_on(0, total);
-        } else if (rows.finite.rejects(finish(keys[slot], befores[slot], total))) {
-          suspects |= 1 << slot;
+        } else {
+          suspects |= columns.finish(keys[slot], befores[slot], total) << slot;
         }
-        total = identity();
+        total = columns.identity();
       }
       // Apart and rolled up, or the rare path would set the kernel's registers and size.
 #pragma unroll 1
-      for (int slot = 0; kHoldsFloats<T> && suspects >> slot != 0; ++slot) {
-        if ((suspects >> slot & 1) == 0) continue;
-        const int64_t offset = table_offset(level.keys[first + slot]);
-        report_overflows(rows, reduction.order, sink, offset, bits_of(pick(befores, slot)),
-                         bits_of(load_whole<Stored>(rows.table + offset)), kCount);
+      for (int slot = 0; suspects >> slot != 0; ++slot) {
+        if (suspects >> slot & 1) columns.report_finished(sink, level.keys[first + slot], pick(befores, slot));
       }
     }
     if (level.next_keys) {
       const uint64_t right_key = key_of(end) == level.keys[end - 1] ? key_of(end) : no_key;
       if (right_key != no_key) hand_on(1, total);
-      if (right_key != no_key && right_key == left_key) hand_on(0, identity());
-      if (pack == 0) {
+      if (right_key != no_key && right_key == left_key) hand_on(0, columns.identity());
+      if (columns.pack == 0) {
         level.next_keys[2 * chunk] = level.keys[begin] == left_key ? left_key : no_key;
         level.next_keys[2 * chunk + 1] = right_key;
       }
@@ -157,70 +145,55 @@ struct ChunkReducer {
     return term < level.terms ? level.keys[term] : segments.no_key;
   }
 
-  __device__ __forceinline__ int64_t table_offset(uint64_t key) const {
-    return key * segments.bytes_per_key + pack * kCount * rows.unit.stride.table;
-  }
-
-  __device__ __forceinline__ int64_t offset_of(int64_t row) const {
-    if constexpr (kIsFirstLevel)
-      return rows.locate(row).dense + pack * kCount * rows.unit.stride.dense;
-    else
-      return total_offset(row);
+  __device__ __forceinline__ void load_terms(int64_t first, int remaining, const uint64_t (&keys)[kInFlight + 1],
+                                             Term (&terms)[kInFlight]) const {
+    if constexpr (kIsFirstLevel) {
+      int64_t numbers[kInFlight];
+      bool is_wanted[kInFlight];
+#pragma unroll
+      for (int slot = 0; slot < kInFlight; ++slot) {
+        numbers[slot] = slot < remaining ? level.rows[first + slot] : 0;
+        is_wanted[slot] = keys[slot] != segments.no_key;
+      }
+      columns.load_terms(numbers, is_wanted, terms);
+    } else {
+#pragma unroll
+      for (int slot = 0; slot < kInFlight; ++slot) {
+        terms[slot] =
+            keys[slot] != segments.no_key ? load_whole<Total>(level.totals + total_offset(first + slot)) : Total{};
+      }
+    }
   }
 
   __device__ __forceinline__ int64_t total_offset(int64_t term) const {
-    return (term * segments.packs.per_row + pack) * int64_t{sizeof(Total)};
-  }
-
-  __device__ __forceinline__ Total identity() const {
-    Total total;
-#pragma unroll
-    for (Wide<T>& value : total.values) value = reduction.identity<Wide<T>>();
-    return total;
-  }
-
-  __device__ __forceinline__ void absorb(Total& total, const Term& term) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if constexpr (kIsFirstLevel)
-        total.values[i] = reduction.combine(total.values[i], reduction.term(term.values[i]));
-      else
-        total.values[i] = reduction.combine(total.values[i], term.values[i]);
-    }
+    return (term * segments.packs.per_row + columns.pack) * int64_t{sizeof(Total)};
   }
 
   __device__ __forceinline__ void hand_on(int side, const Total& total) const {
     store_whole(level.next_totals + total_offset(2 * chunk + side), total);
   }
-
-  // Each key is finished once, by one thread for each pack, so this needs no atomic.
-  __device__ __forceinline__ Stored finish(uint64_t key, const Stored& before, const Total& total) const {
-    Stored after;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      after.values[i] = narrow<T>(reduction.combine(widen(before.values[i]), total.values[i]));
-    store_whole(rows.table + table_offset(key), after);
-    return after;
-  }
 };
 
-template <class T, int kCount, bool kIsFirstLevel>
+template <class T, int kCount, Combining kHow, bool kIsFirstLevel>
 __global__ __launch_bounds__(kThreads, 2) void reduce_level_kernel(const __grid_constant__ Problem rows,
                                                                    const __grid_constant__ Reduction reduction,
                                                                    const __grid_constant__ Segments segments,
                                                                    const __grid_constant__ Level level,
                                                                    const __grid_constant__ Sink sink) {
+  const auto columns = [&](int64_t pack) {
+    return Columns<T, kCount, kHow>{rows, reduction, segments.bytes_per_key, pack};
+  };
   [[maybe_unused]] uint64_t seen = 0;
   for_each_own_pack(segments.packs, level.chunks, [&](int64_t chunk, int64_t pack) {
-    seen |= ChunkReducer<T, kCount, kIsFirstLevel>{rows, reduction, segments, level, sink, chunk, pack}.run();
+    seen |= ChunkReducer<T, kCount, kHow, kIsFirstLevel>{columns(pack), segments, level, sink, chunk}.run();
   });
-  if constexpr (kIsFirstLevel && kHoldsFloats<T>) {
+  if constexpr (kIsFirstLevel) {
     report(sink, kBadValue, rows.finite.fails(seen), [&](Tally& tally) {
       for_each_own_pack(segments.packs, level.chunks, [&](int64_t chunk, int64_t pack) {
         const int64_t length = level.chunk_length;
 #pragma unroll 1
         for (int64_t term = chunk * length; term < (chunk + 1) * length && term < level.terms; ++term) {
-          tally_values(rows, level.rows[term], pack * kCount, (pack + 1) * kCount, tally);
+          columns(pack).tally_term(level.rows[term], tally);
         }
       });
     });

@@ -1,4 +1,4 @@
-// Scatter by sorting: embedding gradients, deterministic mode, other reductions, and dtypes with no atomic.
+// Scatter by sorting: embedding gradients, deterministic mode, and complex128, which no atomic fits.
 #include <utility>
 
 #include "cuda/kernels.cuh"
@@ -71,9 +71,7 @@ Level sort_rows(const SortedPlan& plan, const Launch& launch, char* workspace) {
   const auto pairs = [&](int which) {
     return Pairs{buffer<uint64_t>(workspace, plan.keys[which]), buffer<int64_t>(workspace, plan.numbers[which])};
   };
-  Problem indices = plan.rows;
-  indices.finite = {};
-  indices.reports_indices &= !launch.sink.follows_scan;
+  const Problem indices = indices_of(plan.rows, launch);
   start_walk(keys_kernel, launch, indices, Divider::by(plan.space.bytes_per_key),
              static_cast<uint64_t>(plan.space.count), pairs(0).keys, pairs(0).values);
   const Pairs sorted = sort_pairs(pairs(0), pairs(1), indices.units, plan.key_bits, workspace + plan.scratch,
@@ -84,7 +82,7 @@ Level sort_rows(const SortedPlan& plan, const Launch& launch, char* workspace) {
   return level;
 }
 
-template <class T, int kCount>
+template <class T, int kCount, Combining kHow>
 void reduce_levels(const Job& job, const SortedPlan& plan, Level level, const Launch& launch, char* workspace) {
   const Segments segments = plan.segments(kCount);
   for (int depth = 0; level.terms > 0; ++depth) {
@@ -93,7 +91,8 @@ void reduce_levels(const Job& job, const SortedPlan& plan, Level level, const La
       next.keys = level.next_keys = buffer<uint64_t>(workspace, plan.level_keys[depth % 2]);
       next.totals = level.next_totals = workspace + plan.level_totals[depth % 2];
     }
-    const auto kernel = depth == 0 ? reduce_level_kernel<T, kCount, true> : reduce_level_kernel<T, kCount, false>;
+    const auto kernel =
+        depth == 0 ? reduce_level_kernel<T, kCount, kHow, true> : reduce_level_kernel<T, kCount, kHow, false>;
     start(kernel, launch, level.chunks * segments.packs.per_row, 1, plan.rows, job.reduction, segments, level,
           launch.sink);
     level = next;
@@ -102,9 +101,13 @@ void reduce_levels(const Job& job, const SortedPlan& plan, Level level, const La
 
 }  // namespace
 
-size_t sorted_workspace_bytes(const Job& job) { return SortedPlan(job).bytes; }
+size_t sorted_workspace_bytes(const Job& job) {
+  const size_t ranked = ranked_workspace_bytes(job);
+  return ranked > 0 ? ranked : SortedPlan(job).bytes;
+}
 
 void scatter_sorted(const Job& job, const Launch& launch, char* workspace) {
+  if (ranked_workspace_bytes(job) > 0) return sum_ranked(job, launch, workspace);
   const SortedPlan plan(job);
   const Level level = sort_rows(plan, launch, workspace);
   if (job.action == Action::kAssign) {
@@ -117,10 +120,17 @@ void scatter_sorted(const Job& job, const Launch& launch, char* workspace) {
   }
   with_number(job.dtype, [&](auto number) {
     using T = typename decltype(number)::type;
-    if constexpr (std::is_floating_point_v<Wide<T>>) {
-      if (splits_into(job.problem, 16)) return reduce_levels<T, 16 / sizeof(T)>(job, plan, level, launch, workspace);
+    if constexpr (kIsRealFloat<T>) {
+      constexpr int kCount = 16 / sizeof(T);
+      const bool is_wide = splits_into(job.problem, 16);
+      if (job.action == Action::kSum) {
+        return is_wide ? reduce_levels<T, kCount, Combining::kSum>(job, plan, level, launch, workspace)
+                       : reduce_levels<T, 1, Combining::kSum>(job, plan, level, launch, workspace);
+      }
+      if (is_wide) return reduce_levels<T, kCount, Combining::kAny>(job, plan, level, launch, workspace);
     }
-    reduce_levels<T, 1>(job, plan, level, launch, workspace);
+    // Integers need no order, and so never get here.
+    if constexpr (kHoldsFloats<T>) reduce_levels<T, 1, Combining::kAny>(job, plan, level, launch, workspace);
   });
 }
 

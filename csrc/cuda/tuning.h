@@ -25,10 +25,12 @@ inline constexpr int kInFlight = 4;  // loads that a thread issues before it use
   X(hot_samples, 4, 1, 33)                                                                          \
   /* The grid's cap while it looks: each warp adds its own total to the hot row. */                 \
   X(hot_blocks_per_multiprocessor, 6, 1, 1024)                                                      \
-  /* Maxima and minima of rows this wide are sorted; narrower ones use atomics. */                  \
-  X(sorted_extreme_bytes, 1024, 0, 1099511627776)                                                   \
   /* An ordered assignment needs no sort if it has at most this many destinations for each row. */  \
   X(claimed_keys_per_row, 4, 0, 1024)                                                               \
+  /* An ordered sum of at most this many rows ranks them by counting, and needs no sort. */         \
+  X(ranked_rows, 3072, 0, 4096)                                                                     \
+  /* There, a block shares a run of more than this many equal indices. */                           \
+  X(long_run, 32, 1, 4096)                                                                          \
   /* A sorted reduction cuts its terms into chunks for about this many threads, */                  \
   X(sorted_threads, 131072, 1, 16777216)                                                            \
   /* but none shorter than this. */                                                                 \

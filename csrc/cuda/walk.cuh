@@ -73,6 +73,30 @@ __device__ __forceinline__ void locate(const Walk& walk, const Batch& batch, Off
   }
 }
 
+// The offsets in `dense` of any kInFlight units, with one loop over the axes for them all.
+__device__ __forceinline__ void locate_dense(const Problem& problem, const int64_t (&units)[kInFlight],
+                                             int64_t (&offsets)[kInFlight]) {
+  int64_t rests[kInFlight];
+#pragma unroll
+  for (int slot = 0; slot < kInFlight; ++slot) {
+    rests[slot] = units[slot];
+    offsets[slot] = 0;
+  }
+#pragma unroll 1
+  for (int number = 0; number < problem.rank - 1; ++number) {
+    const Axis& axis = problem.axes[number];
+#pragma unroll
+    for (int slot = 0; slot < kInFlight; ++slot) {
+      const int64_t outer = axis.divider.divide(rests[slot]);
+      offsets[slot] += (rests[slot] - outer * axis.size) * axis.stride.dense;
+      rests[slot] = outer;
+    }
+  }
+#pragma unroll
+  for (int slot = 0; slot < kInFlight; ++slot)
+    offsets[slot] += rests[slot] * problem.axes[problem.rank - 1].stride.dense;
+}
+
 // Finds the offsets of a batch's units, and reads their indices. Returns whether one of those offends.
 __device__ __forceinline__ bool select(const Walk& walk, Batch& batch) {
   Offsets offsets[kInFlight] = {};
@@ -112,17 +136,17 @@ __device__ __forceinline__ int64_t first_own_unit(const Walk& walk) {
   return own_thread() < walk.threads ? own_thread() : walk.units;
 }
 
-// Calls `body(batch)` for each of the thread's batches. Returns whether an index in them offends.
+// Calls `body(batch)` for units `first`, `first + step` and so on. Returns whether an index in them offends.
 template <class Body>
-__device__ __forceinline__ bool for_each_own_batch(const Walk& walk, const Body& body) {
+__device__ __forceinline__ bool for_each_batch(const Walk& walk, int64_t first, int64_t step, const Body& body) {
   bool offends = false;
 #pragma unroll 1
-  for (int64_t first = first_own_unit(walk); first < walk.units; first += kInFlight * walk.threads) {
+  for (; first < walk.units; first += kInFlight * step) {
     Batch batch;
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
-      batch.exists[slot] = first + slot * walk.threads < walk.units;
-      batch.units[slot] = batch.exists[slot] ? first + slot * walk.threads : first;
+      batch.exists[slot] = first + slot * step < walk.units;
+      batch.units[slot] = batch.exists[slot] ? first + slot * step : first;
     }
     offends |= select(walk, batch);
     body(batch);
@@ -130,13 +154,13 @@ __device__ __forceinline__ bool for_each_own_batch(const Walk& walk, const Body&
   return offends;
 }
 
-// Calls `body(batch)` for each of the thread's batches, and then reports what was wrong in them.
-// The body returns the finiteness marks of the values that it read.
 template <class Body>
-__device__ __forceinline__ void visit(const Walk& walk, const Sink& sink, const Body& body) {
-  uint64_t seen = 0;
-  const bool bad_index = for_each_own_batch(walk, [&](const Batch& batch) { seen |= body(batch); });
+__device__ __forceinline__ bool for_each_own_batch(const Walk& walk, const Body& body) {
+  return for_each_batch(walk, first_own_unit(walk), walk.threads, body);
+}
 
+// Every thread of the block must call this, with what it saw in its own units.
+__device__ __forceinline__ void report_own_units(const Walk& walk, const Sink& sink, bool bad_index, uint64_t seen) {
   // By batches again, so that a launch of nothing but bad indices is not much slower than a clean one.
   report(sink, kBadIndex, bad_index && walk.reports_indices, [&](Tally& tally) {
     for_each_own_batch(walk, [&](const Batch& batch) {
@@ -149,6 +173,15 @@ __device__ __forceinline__ void visit(const Walk& walk, const Sink& sink, const 
     for (int64_t unit = first_own_unit(walk); unit < walk.units; unit += walk.threads)
       tally_values(walk, unit, 0, walk.unit.elements, tally);
   });
+}
+
+// Calls `body(batch)` for each of the thread's batches, and then reports what was wrong in them.
+// The body returns the finiteness marks of the values that it read.
+template <class Body>
+__device__ __forceinline__ void visit(const Walk& walk, const Sink& sink, const Body& body) {
+  uint64_t seen = 0;
+  const bool bad_index = for_each_own_batch(walk, [&](const Batch& batch) { seen |= body(batch); });
+  report_own_units(walk, sink, bad_index, seen);
 }
 
 // Loads the selected values of a batch, and zeros for the rest. Returns their finiteness marks.

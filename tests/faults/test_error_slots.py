@@ -86,8 +86,30 @@ def test_a_step_waits_once_and_only_for_deferred_checks(sim):
     assert calls_during(sim, step, *WAITS_AND_COPIES) == {}
     for _ in range(3):
         look_up([1], "cpu", on_fault="defer")
-    assert calls_during(sim, step, *WAITS_AND_COPIES) == {"cudaDeviceSynchronize": 2}  # one for each device
+    assert sum(calls_during(sim, step, *WAITS_AND_COPIES).values()) == 2  # one for each device
     assert calls_during(sim, step, *WAITS_AND_COPIES) == {}
+
+
+def test_a_step_waits_for_the_whole_device_only_once_it_has_a_graph():
+    result = run_script("""
+        import safeops, torch
+        from tests.simulator.device import simulator
+        from tests.support import fault_of, look_up
+        step, ids = torch.optim.SGD([torch.ones(1, requires_grad=True)]).step, torch.tensor([8])
+        with simulator().installed() as sim:
+            for stream, index in ((1, 0), (2, 7), (2, 0), (0, 0)):
+                sim.use_stream(stream)
+                look_up([index], "cpu", on_fault="defer")
+            sim.use_stream(3)
+            print(fault_of(step).value, sim.counts("cudaDeviceSynchronize"))
+            with safeops.watch():
+                torch.ones(1).exp()
+            print(sim.counts("cudaDeviceSynchronize"))
+            sim.use_stream(0)
+            sim.capture(lambda table=torch.ones(3, 2): (table, safeops.embedding(ids, table)))()
+            print(fault_of(step).value, sim.counts("cudaDeviceSynchronize")["cudaDeviceSynchronize"] > 0)
+    """)
+    assert result.stdout == "7 {'cudaDeviceSynchronize': 0}\n{'cudaDeviceSynchronize': 0}\n8 True\n", result.stderr
 
 
 def test_a_later_op_logs_a_fault_once_its_flag_is_set(sim, caplog):
@@ -229,6 +251,8 @@ def test_raise_works_beside_another_threads_capture(sim):
 
 def test_a_wait_that_fails_loses_nothing(sim):
     step = torch.optim.SGD([torch.ones(1, requires_grad=True)]).step
+    ids = torch.tensor([1])
+    sim.capture(lambda: safeops.embedding(ids, TABLE))  # from now on, a wait is for the whole device
     look_up([9], "cpu", on_fault="defer")
     sim.progress()
     assert beside_a_capture(sim, lambda: look_up([1], "cpu")).tolist() == [[1, 1]]  # its poll fails in silence

@@ -66,7 +66,8 @@ def test_a_sum_with_a_hot_row(dtype, width, device, runs):
     with runs("atomic_add_kernel") as profile:
         actual = safeops.index_add(base.to(device, dtype), 0, index.to(device), source.to(device, dtype), alpha=2)
     assert_equal(actual.cpu(), stock.index_add(base, 0, index, source, alpha=2).to(dtype))
-    assert profile is None or profile.atomics_on_the_busiest_address <= 48  # one for each warp, not 2,250
+    per_word = 2 if dtype.itemsize == 2 and width % 2 else 1
+    assert profile is None or profile.atomics_on_the_busiest_address <= 48 * per_word  # one for each warp, not 2,250
 
 
 @pytest.mark.parametrize(("dtype", "width"), SHAPES, ids=str)
@@ -76,7 +77,7 @@ def test_an_extreme_with_a_hot_row(reduce, dtype, width, device, runs):
     # Ever better terms, so that reading the destination first saves little.
     source = (torch.randn(ROWS, width) * 9 + torch.linspace(-200, 200, ROWS)[:, None]).to(dtype)
     source = source if reduce == "amax" else -source
-    with runs("atomic_extreme_kernel", without=["keys_kernel"]) as profile:
+    with runs("atomic_swap_kernel", without=["keys_kernel"]) as profile:
         actual = safeops.scatter_reduce(
             base.to(device), 0, wide(index[:, 0].to(device), width), source.to(device), reduce
         )
@@ -91,20 +92,77 @@ def test_nan_wins_an_extreme_from_either_side(reduce, dtype, device, runs):
     source[(index == 7).nonzero()[900], 0] = source[(index != 7).nonzero()[5], 1] = NAN
     source[:, 2] = -INF if reduce == "amax" else INF
     base[7, 3], base[8, 3] = NAN, -torch.tensor(NAN)
-    with runs("atomic_extreme_kernel"):
+    with runs("atomic_swap_kernel"):
         actual = safeops.scatter_reduce(
             base.to(device), 0, wide(index.to(device), 4), source.to(device), reduce, finite="off"
         )
     assert_equal(actual.cpu(), stock.scatter_reduce(base, 0, wide(index, 4), source, reduce))
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(256, torch.float32), (3, torch.bfloat16), (4, torch.int8)], ids=str)
-def test_extremes_that_no_word_suits_are_sorted(width, dtype, device, runs):
-    index, source = torch.randint(5, (40,)), torch.randint(-99, 99, (40, width)).to(dtype)
-    base = torch.zeros(5, width, dtype=dtype)
-    with runs("reduce_level_kernel", without=["atomic_extreme_kernel"]):
-        actual = safeops.scatter_reduce(base.to(device), 0, wide(index.to(device), width), source.to(device), "amax")
-    assert_equal(actual.cpu(), stock.scatter_reduce(base, 0, wide(index, width), source, "amax"))
+SWAPPED = [
+    *[(reduce, dtype) for reduce in ("amax", "amin", "prod") for dtype in (torch.float32, torch.bfloat16, torch.int64)],
+    *[(reduce, dtype) for reduce in ("amax", "prod", "sum") for dtype in (torch.bool, torch.int8, torch.int16)],
+    ("prod", torch.float64),
+    ("prod", torch.complex64),
+    ("sum", torch.complex64),
+]
+
+
+def signs(*shape):
+    """Any product of them is exact."""
+    return torch.randint(2, shape) * 2 - 1
+
+
+@pytest.mark.parametrize(("reduce", "dtype"), SWAPPED, ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(40, 3), (6, 300), (ROWS, 1)])
+def test_reductions_with_no_atomic_of_their_own_take_one_launch(reduce, dtype, rows, width, device, runs):
+    index = wide(hot_targets(9, rows), width)
+    source = (signs(rows, width) if reduce == "prod" else torch.randint(-99, 99, (rows, width))).to(dtype)
+    base = torch.randint(4, (9, width)).to(dtype)
+    with runs() as profile:
+        actual = safeops.scatter_reduce(
+            base.to(device), 0, wide(index[:, 0].to(device), width), source.to(device), reduce
+        )
+    assert_equal(actual.cpu(), stock.scatter_reduce(base, 0, index, source, reduce))
+    assert profile is None or profile.kernels == ["atomic_swap_kernel"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [300, ROWS], ids=["swapped", "held in registers"])
+def test_a_product_that_overflows(rows, dtype, device):
+    source, base = torch.ones(rows, 3, dtype=dtype), torch.ones(9, 3, dtype=dtype)
+    source[:] = torch.tensor([2, 1, 2])
+    base[7, 0] = INF  # not this call's doing
+    index = wide(torch.full((rows,), 7, device=device), 3)
+    fault = fault_of(safeops.scatter_reduce, base.to(device), 0, index, source.to(device), "prod")
+    assert fields(fault, "argument", "position", "value", "count") == ("output", (7, 2), INF, 1)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "prod", "amax"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int16, torch.uint8], ids=str)
+@pytest.mark.parametrize("view", [slice(1, 7), slice(2, 9), slice(1, 11, 2), slice(1, 2)], ids=str)
+def test_a_narrow_reduction_changes_no_bit_outside_its_tensor(view, dtype, reduce, device):
+    # As a 16-bit float this is a NaN with a payload, which adding anything would change.
+    memory = torch.full((12,), -3, dtype=torch.int16, device=device).view(dtype)
+    table = memory[view].fill_(2)
+    expected, index = memory.cpu().clone(), torch.arange(len(table)).repeat(2)
+    source = torch.full(index.shape, 3, dtype=dtype)
+    expected[view] = {"sum": 8, "prod": 18, "amax": 3}[reduce]
+    safeops.scatter_reduce_(table, 0, *on(device, index, source), reduce)
+    assert_equal(memory.cpu().view(torch.uint8), expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("half", [0, 1])
+def test_a_lone_16_bit_sum_keeps_every_number_beside_it(half, dtype, device):
+    numbers = torch.arange(-(2**15), 2**15, 32 if dtype == torch.float16 else 16).short().view(dtype)
+    numbers = numbers[~numbers.isnan()]  # both zeros, both infinities and subnormals remain
+    table = numbers[:, None].repeat(1, 2)
+    table[:, half] = 1
+    index, ones = torch.arange(half, table.numel(), 2), torch.ones_like(numbers)
+    actual = safeops.scatter_add_(table.to(device).view(-1), 0, *on(device, index, ones)).cpu().view(-1, 2)
+    assert_equal(actual[:, half], ones * 2)
+    assert_equal(actual[:, 1 - half].view(torch.int16), numbers.view(torch.int16))
 
 
 @pytest.mark.parametrize("reduce", ["sum", "amax"])
@@ -164,7 +222,7 @@ def test_unaligned_rows_are_stitched(dtype, width, layout, device, runs):
     is_stitched = not (dtype == torch.uint8 and layout is misaligned)  # single bytes are not
     for count in (1, 2, 3, 7, 801):
         index = torch.randint(50, (count,))
-        with runs("stitch_kernel" if is_stitched else "gather_kernel"):
+        with runs("stitch_kernel") if is_stitched else runs(without=["stitch_kernel"]):
             actual = safeops.index_select(layout(table.to(device)), 1, index.to(device))
         assert_equal(actual.cpu(), table[:, index])
 
@@ -208,20 +266,96 @@ def test_a_value_that_loses_is_still_checked(device, runs, deterministic):
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 4), (torch.bfloat16, 16), (torch.float32, 3)], ids=str)
-@pytest.mark.parametrize("ids", ["distinct", "hot", "one", "runs of a chunk"])
-def test_embedding_gradients(ids, dtype, width, device, runs):
+@pytest.mark.parametrize("ids", ["distinct", "hot", "one", "runs of a chunk", "runs of every length"])
+@pytest.mark.parametrize(
+    ("count", "kernels"),
+    [(3072, ["rank_kernel", "sum_runs_kernel"]), (3073, ["keys_kernel", *["reduce_level_kernel"] * 4])],
+    ids=["ranked", "sorted"],
+)
+def test_embedding_gradients(count, kernels, ids, dtype, width, device, runs):
     index = {
-        "distinct": torch.randperm(3000)[:2999],
-        "hot": hot_targets(3000, 2999),
-        "one": torch.full((2999,), 2),
-        "runs of a chunk": torch.arange(2999) // 8,
+        "distinct": torch.randperm(3100)[:count],
+        "hot": hot_targets(3100, count),
+        "one": torch.full((count,), 2),
+        "runs of a chunk": torch.arange(count) // 8,
+        "runs of every length": torch.arange(80).repeat_interleave(torch.arange(80))[torch.randperm(count)],
     }[ids]
-    table, grad = torch.zeros(3000, width, dtype=dtype, device=device, requires_grad=True), sparse_ones(2999, width)
-    with runs("reduce_level_kernel") as profile:
-        safeops.embedding(index.to(device), table, padding_idx=5).backward(grad.to(device, dtype))
-    expected = torch.zeros(3000, width).double().index_add_(0, index, grad).index_fill_(0, torch.tensor(5), 0)
+    table, grad = torch.zeros(3100, width, dtype=dtype, device=device, requires_grad=True), sparse_ones(count, width)
+    output = safeops.embedding(index.to(device), table, padding_idx=5)
+    with runs() as profile:
+        output.backward(grad.to(device, dtype))
+    expected = torch.zeros(3100, width).double().index_add_(0, index, grad).index_fill_(0, torch.tensor(5), 0)
     assert_equal(table.grad.cpu(), expected.to(dtype))
-    assert profile is None or profile.kernels.count("reduce_level_kernel") == 4
+    assert profile is None or profile.kernels == kernels
+
+
+def summed_in_order(base, index, source):
+    return safeops.index_put(base, (index,), source, accumulate=True)
+
+
+@pytest.mark.parametrize("count", [20, 1001], ids=["a short run", "a long one"])
+def test_a_ranked_sum_is_kept_in_float32(count, device, runs):
+    source = torch.ones(count, 8, dtype=torch.bfloat16, device=device)
+    source[0] = 256  # in bfloat16, adding 1 to this does nothing
+    with runs("sum_runs_kernel"):
+        actual = summed_in_order(torch.zeros_like(source[:2]), torch.ones(count, device=device).long(), source)
+    assert_equal(actual.cpu(), torch.tensor([[0], [255 + count]]).expand(2, 8).bfloat16())
+
+
+def test_a_ranked_sum_rounds_alike_at_any_alignment_and_grid(sim):
+    index, source, base = hot_targets(30, 700), torch.randn(700, 76), torch.zeros(30, 76)
+    expected = summed_in_order(base, index, source)
+    torch.testing.assert_close(expected.double(), base.double().index_add(0, index, source.double()), rtol=0, atol=1e-4)
+    with sim.tuned(blocks_per_multiprocessor=5):
+        assert_equal(summed_in_order(base, index, misaligned(source)), expected)
+
+
+@pytest.mark.parametrize("row", [7, 8], ids=["in a long run", "in a short one"])
+def test_faults_in_a_ranked_sum(row, device, runs):
+    index, source, base = torch.arange(9).repeat(30), torch.ones(270, 40), torch.zeros(9, 40)
+    index[index < 4] = 7
+    first, second = (index == row).nonzero()[[11, 29], 0].tolist()
+
+    def fault_with(index, source):
+        with runs("sum_runs_kernel"):
+            return fault_of(summed_in_order, *on(device, base, index, source))
+
+    bad, spoilt, huge = index.clone(), source.clone(), source.clone()
+    bad[first], bad[second] = 2**32 + 1, -10
+    assert fields(fault_with(bad, source), "position", "value", "count") == ((first,), 2**32 + 1, 2)
+    spoilt[first, 38], spoilt[second, 0] = INF, NAN
+    assert fields(fault_with(index, spoilt), "position", "value", "count") == ((first, 38), INF, 2)
+    huge[[first, second], 33:35] = 3e38
+    assert fields(fault_with(index, huge), "argument", "position", "count") == ("output", (row, 33), 2)
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int64, torch.int32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128], ids=str)
+@pytest.mark.parametrize("layout", ["a vector", "along rows", "along columns", "transposed", "an expanded index"])
+def test_gathers_of_low_rank_use_32_bits(layout, dtype, index_dtype, device, runs):
+    table, index = torch.randint(200, (70, 71)).to(dtype), torch.randint(70, (69, 67), dtype=index_dtype)
+    table, dim, index = {
+        "a vector": (table[:, 3], 0, index.view(-1)),
+        "along rows": (table, 1, index),
+        "along columns": (table, 0, index),
+        "transposed": (table.t(), 1, index.t()),
+        "an expanded index": (table, 1, index[:1].expand(69, -1)),
+    }[layout]
+    with runs("narrow_gather_kernel"):
+        actual = safeops.gather(table.to(device), dim, index.to(device))
+    assert_equal(actual.cpu(), stock.gather(table, dim, index.long()))
+
+
+def test_faults_in_a_gather_of_low_rank(device, runs):
+    table, index = torch.rand(50, 9), torch.randint(8, (50, 301))
+    bad = index.clone()
+    bad[3, 7], bad[49, 300] = 2**32 + 1, -1  # the low half of the first is valid
+    with runs("narrow_gather_kernel"), safeops.collect() as faults:
+        actual = safeops.gather(table.to(device), 1, bad.to(device))
+    assert_equal(actual.cpu(), stock.gather(table, 1, index) * (bad == index))
+    assert fields(*faults, "position", "count", "lowest", "highest") == ((3, 7), 2, -1, 2**32 + 1)
+    table[49, 8], index[49, 300] = INF, 8
+    assert fields(fault_of(safeops.gather, table.to(device), 1, index.to(device)), "position", "count") == ((49, 8), 1)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 1), (torch.float32, 20), (torch.bfloat16, 16)], ids=str)
@@ -285,8 +419,10 @@ def test_results_hold_at_both_ends_of_a_threshold(name, end, sim):
         for reduce in ("sum", "amax", "amin"):
             arguments = base, 0, wide(index, 5), source, reduce
             assert_equal(safeops.scatter_reduce(*arguments), stock.scatter_reduce(*arguments))
-        safeops.embedding(index, table.requires_grad_()).backward(source)
-        assert_equal(table.grad, stock.index_add(base, 0, index, source))
+    for path in ({}, {"ranked_rows": 0}):
+        with sim.tuned(**{**path, name: THRESHOLDS[name][end]}):
+            (grad,) = torch.autograd.grad(safeops.embedding(index, table.requires_grad_()), table, source)
+        assert_equal(grad, stock.index_add(base, 0, index, source))
 
 
 def test_both_dividers_find_the_same_offsets(sim):
@@ -301,6 +437,13 @@ def test_a_stride_past_32_bits(device):
     table = torch.empty(2, 2**32 + 8, dtype=torch.uint8, device=device)[:, :3]  # only two pages are touched
     table.copy_(torch.tensor([[1, 2, 3], [4, 5, 6]]))
     assert safeops.gather(table, 1, torch.tensor([[2, 0], [1, 2]], device=device)).tolist() == [[3, 1], [5, 6]]
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_offset_past_32_bits_from_strides_that_fit(dim, device):
+    table = torch.empty(3, 2**31 + 8, dtype=torch.uint8, device=device)[:, :3]
+    values, index = torch.arange(1, 10, dtype=torch.uint8).view(3, 3), torch.tensor([[2, 0], [1, 2], [2, 1]])
+    assert_equal(safeops.gather(table.copy_(values), dim, index.to(device)).cpu(), values.gather(dim, index))
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,26 @@ def test_defer_returns_while_the_stream_is_busy():
     assert fields(pending(), "position", "repeats") == ((1,), len(batches) - 1)
 
 
+def test_a_check_waits_for_our_launches_alone():
+    """In a process of its own, since one captured graph makes every later wait the whole device's."""
+    result = run_script(f"""
+        import safeops, torch
+        from tests.support import pending
+        table, bad = torch.ones(3, 2, device="cuda"), torch.tensor([7], device="cuda")
+        ours, other = torch.cuda.Stream(), torch.cuda.Stream()
+        safeops.embedding(bad - 7, table, on_fault="defer"), torch.cuda._sleep(1)  # loading a kernel may wait
+        torch.cuda.synchronize()
+        with torch.cuda.stream(ours):
+            torch.cuda._sleep({HALF_A_SECOND})
+            safeops.embedding(bad, table, on_fault="defer")
+        for stream in (ours, other):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep({10 * HALF_A_SECOND})
+        print(pending().value, ours.query(), other.query())
+    """)
+    assert result.stdout == "7 False False\n", result.stderr
+
+
 def test_thousands_in_flight_on_several_streams():
     table, good, bad = (
         torch.ones(3, 2, device="cuda"),

@@ -35,7 +35,7 @@ def build():
         for path in paths:
             as_cuda = ["-x", "c++", "-include", HERE / "intrinsics.h"] if path.suffix == ".cu" else []
             # These hold the host's own atomics and locks, and no kernel with a plain access.
-            has_kernels = as_cuda and path.name not in ("error_buffer.cu", "run.cu", "tuning.cu")
+            has_kernels = as_cuda and path.name not in ("error_buffer.cu", "run.cu", "stream_events.cu", "tuning.cu")
             command = [*common, *flags, *as_cuda, *(kernel_flags if has_kernels else [])]
             built.append(plan.compile(command, path, f"{variant}/{path.name}.o"))
         return built

@@ -10,7 +10,13 @@ import types
 from safeops._native import library
 from tests.simulator import MODULE
 
-WAITS_AND_COPIES = ("cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaMemcpyAsync", "cudaMemsetAsync")
+WAITS_AND_COPIES = (
+    "cudaStreamSynchronize",
+    "cudaEventSynchronize",
+    "cudaDeviceSynchronize",
+    "cudaMemcpyAsync",
+    "cudaMemsetAsync",
+)
 
 
 class Simulator:

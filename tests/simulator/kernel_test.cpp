@@ -6,6 +6,7 @@
 
 #include "core/gpu.h"
 #include "core/layout.h"
+#include "cuda/stream_events.cuh"
 #include "cuda/tuning.h"
 #include "device_array.h"
 
@@ -81,7 +82,10 @@ void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered
   const bool is_unique = action == Action::kAssign && !is_ordered;
   if (is_unique) shape.rows = shape.count;
   const int64_t total = shape.count * shape.width, per_index = shape.by_element ? 1 : shape.width;
-  std::vector<T> table = numbers(shape.rows * shape.width), dense = numbers(total);
+  // A swap reads, and puts back, the rest of the word around a narrow element. A 16-bit sum needs no such room.
+  const bool swaps = reduces(action) && (std::is_integral_v<T> || (action != Action::kSum && !is_ordered));
+  const int64_t granule = swaps ? ceil_div(4, sizeof(T)) : 1;
+  std::vector<T> table = numbers(ceil_div(shape.rows * shape.width, granule) * granule), dense = numbers(total);
   std::vector<int64_t> index(total / per_index);
   for (int64_t i = 0; i < static_cast<int64_t>(index.size()); ++i) {
     index[i] =
@@ -127,8 +131,8 @@ void compare_with_loops(Dtype dtype, Shape shape, Action action, bool is_ordered
 // Between them, these small shapes reach every path.
 constexpr const char* kTunings[] = {
     "hot_search_rows=1",
-    "hot_search_rows=1,shortest_chunk=4",
-    "narrow_walk_units=0,stitched_alignment=0,sorted_extreme_bytes=0,claimed_keys_per_row=0",
+    "hot_search_rows=1,shortest_chunk=4,ranked_rows=0",
+    "narrow_walk_units=0,stitched_alignment=0,long_run=4,claimed_keys_per_row=0",
 };
 
 template <class T>
@@ -139,7 +143,7 @@ void test_kernels(Dtype dtype) {
   for (const Shape& shape : shapes) {
     for (const Action action : {Action::kGather, Action::kAssign, Action::kSum, Action::kProduct, Action::kMax}) {
       for (const bool is_ordered : {false, true}) {
-        if (is_ordered && action != Action::kAssign && action != Action::kSum) continue;
+        if (is_ordered && action == Action::kGather) continue;
         for (const Plant plant : {Plant::kNothing, Plant::kIndices, Plant::kValues}) {
           if (plant == Plant::kValues && std::is_integral_v<T>) continue;
           current_case = "dtype " + std::to_string(int(dtype)) + ", " + std::to_string(shape.count) + " x " +
@@ -196,7 +200,7 @@ Tensors<float> lookup(const std::vector<int64_t>& ids) {
           DeviceArray(ids)};
 }
 
-std::vector<Fault> drain() { return cuda::gpu().drain({1, current_stream()}); }
+std::vector<Fault> drain(int device = 1) { return cuda::gpu().drain({device, current_stream()}); }
 
 void test_overflow_is_seen_once() {
   for (const bool is_ordered : {false, true}) {
@@ -256,6 +260,85 @@ void test_a_replay_during_a_drain() {
     const std::vector<Fault> faults = drain();
     EXPECT(faults.size() == 1 && faults[0].tally.first.index == index);
   }
+}
+
+// On device 0, which has no graph.
+void test_a_drain_waits_for_our_launches_alone() {
+  const auto clean = lookup({0}), bad = lookup({9});
+  const auto defer = [](const Tensors<float>& tensors, int stream, int slot = 5) {
+    tensors.run(Action::kGather, Dtype::kFloat, false, false, {Slot::kDeferred, slot, 1}, stream);
+  };
+  const int64_t device_waits = sim_count("cudaDeviceSynchronize");
+  sim_hold(true);
+
+  int others_done = 0;
+  for (int launch = 0; launch < 10; ++launch) defer(clean, 1 + launch % 2);
+  for (const int stream : {1, 3}) {
+    sim::enqueue_kernel({dim3(1), dim3(32), 0, current_stream(stream), nullptr, 0}, 0, [&] { ++others_done; });
+  }
+  const int64_t event_waits = sim_count("cudaEventSynchronize");
+  EXPECT(drain(0).empty() && drain(0).empty());
+  EXPECT(others_done == 0 && sim_count("cudaEventSynchronize") == event_waits + 2);
+  sim_progress();
+
+  defer(bad, 1);
+  sim::replace_stream(0, 1);
+  defer(clean, 1);
+  EXPECT(drain(0).size() == 1);
+
+  sim_fail_launch_after(1);  // the scan starts, and the write does not
+  try {
+    bad.run(Action::kAssign, Dtype::kFloat, false, true, {Slot::kDeferred, 5, 1}, 2);
+  } catch (const std::runtime_error&) {
+  }
+  EXPECT(drain(0).size() == 1);
+
+  defer(bad, 1);
+  sim_begin_capture(0, 1);
+  EXPECT(drain(0).size() == 1);
+  sim_end_capture(0, 1);
+
+  const auto defer_on_new_streams = [&](size_t count) {
+    while (count-- > 0) {
+      sim::replace_stream(0, 1);
+      defer(count == 0 ? bad : clean, 1);
+    }
+  };
+  constexpr size_t kMost = cuda::StreamEvents::kMostStreams;
+  for (int round = 0; round < 2; ++round) {
+    defer_on_new_streams(kMost);
+    EXPECT(drain(0).size() == 1 && sim_count("cudaDeviceSynchronize") == device_waits);
+  }
+  const int64_t events = sim_count("cudaEventCreateWithFlags");
+  defer_on_new_streams(kMost + 1);
+  EXPECT(drain(0).size() == 1 && sim_count("cudaEventCreateWithFlags") == events);
+  EXPECT(drain(0).empty() && sim_count("cudaDeviceSynchronize") == device_waits + 1);
+  sim_hold(false);
+}
+
+// Another stream may rewrite the indices between two blocks' reads of them. The ranks then clash, and
+// leave places of the workspace as they were. Here it is all like that.
+void test_a_ranked_sum_trusts_no_place() {
+  constexpr int64_t kCount = 100, kWidth = 4;
+  const DeviceArray table(std::vector<float>(3 * kWidth)), dense(std::vector<float>(kCount * kWidth, 1));
+  const DeviceArray index(std::vector<int64_t>(kCount, 0));
+  const int64_t table_sizes[] = {3, kWidth}, dense_sizes[] = {kCount, kWidth}, strides[] = {kWidth, 1};
+  Request request{Action::kSum,
+                  Dtype::kFloat,
+                  {table.bytes(), 2, table_sizes, strides, 4},
+                  {index.bytes(), 1, dense_sizes, strides + 1, 8},
+                  {dense.bytes(), 2, dense_sizes, strides, 4},
+                  0,
+                  0};
+  request.is_ordered = true;
+  const Job job = plan(request);
+  // Key, row, and the run's begin and end: a bad key, a bad row in the only run, a bad end, and a bad begin.
+  std::vector<uint32_t> places = {3, 0, 0, 1, 1, 5000, 1, 2, 2, 0, 2, 101, 2, 0, ~0u, 4};
+  places.resize(cuda::gpu().workspace_bytes(job) / sizeof(uint32_t), ~0u);
+  const DeviceArray workspace(places);
+  sim::skip_next_launch();
+  EXPECT(!run_job(job, {1, current_stream()}, {}, workspace.bytes()));
+  EXPECT(table.read() == std::vector<float>({0, 0, 0, 0, 1, 1, 1, 1, 0, 0, 0, 0}));
 }
 
 void test_the_workspace_of_a_sorted_sum_does_not_grow_with_the_rows_width() {
@@ -338,7 +421,11 @@ int main() try {
   test_replays_do_not_merge();  // first, so that the error buffer opens inside a capture
   test_queued_streams();
   test_a_replay_during_a_drain();
+  cudaSetDevice(0);
+  test_a_drain_waits_for_our_launches_alone();
+  cudaSetDevice(1);
   test_overflow_is_seen_once();
+  test_a_ranked_sum_trusts_no_place();
   current_case = "refusals";
   test_refusals();
   current_case = "bags";
@@ -356,8 +443,13 @@ int main() try {
   compare_with_loops<float>(Dtype::kFloat, {50, 5000, 6, false}, Action::kMax, false, Plant::kValues);
   compare_with_loops<float>(Dtype::kFloat, {50, 5001, 5, false}, Action::kGather, false, Plant::kIndices);
   compare_with_loops<float>(Dtype::kFloat, {50, 7000, 5, true}, Action::kGather, false, Plant::kIndices);
-  compare_with_loops<float>(Dtype::kFloat, {5, 2, 8300, false}, Action::kSum, true, Plant::kValues);
-  compare_with_loops<float>(Dtype::kFloat, {5, 2, 8301, false}, Action::kSum, true, Plant::kValues);
+  for (const char* changes : {"", "ranked_rows=0"}) {
+    cuda::tuning() = cuda::Tuning::parse(changes);
+    for (const int64_t width : {8300, 8301}) {
+      compare_with_loops<float>(Dtype::kFloat, {5, 2, width, false}, Action::kSum, true, Plant::kValues);
+    }
+    compare_with_loops<float>(Dtype::kFloat, {3, 500, 36, false}, Action::kSum, true, Plant::kIndices);
+  }
   std::printf("%lld launches passed\n", static_cast<long long>(sim_count("cudaLaunchKernelEx")));
   return 0;
 } catch (const std::exception& error) {

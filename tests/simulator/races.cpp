@@ -34,15 +34,13 @@ struct History {
   Witnesses reads, writes, atomics;
 };
 
-std::unordered_map<const char*, History> histories;
+std::unordered_map<const char*, History> global_histories, shared_histories;
 
 }  // namespace
 
-void forget_accesses() { histories.clear(); }
+void forget_accesses() { global_histories.clear(); }
 
-void forget_accesses_to(const char* begin, const char* end) {
-  for (const char* byte = begin; byte < end && !histories.empty(); ++byte) histories.erase(byte);
-}
+void forget_shared_accesses() { shared_histories.clear(); }
 
 void note_access([[maybe_unused]] const void* address, [[maybe_unused]] size_t bytes, [[maybe_unused]] bool writes,
                  [[maybe_unused]] bool is_atomic) {
@@ -52,6 +50,7 @@ void note_access([[maybe_unused]] const void* address, [[maybe_unused]] size_t b
   observed = nullptr;
   // The built-in variables change only between threads.
   if (!is_on_fiber_stack(address) && address != &threadIdx && address != &blockIdx) {
+    auto& histories = is_shared_memory(address) ? shared_histories : global_histories;
     for (size_t byte = 0; byte < bytes; ++byte) {
       History& history = histories[static_cast<const char*>(address) + byte];
       if (history.writes.race_with(*actor) || (writes && history.reads.race_with(*actor)) ||

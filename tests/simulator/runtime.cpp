@@ -17,9 +17,25 @@
 using Work = std::function<void(CUstream_st&)>;
 
 struct CUstream_st {
-  std::deque<Work> queued;
-  std::vector<std::pair<unsigned*, unsigned>> unpublished;  // stores to mapped memory
-  std::optional<std::vector<Work>> captured;
+  // A store to mapped memory, and how much of the stream's work a wait must cover to be sure of seeing it.
+  struct Store {
+    unsigned* address;
+    unsigned value;
+    uint64_t work;
+  };
+
+  int device;
+  unsigned long long id;
+  std::deque<Work> queued = {};
+  uint64_t work_done = 0;
+  std::deque<Store> unpublished = {};
+  std::optional<std::vector<Work>> captured = {};
+};
+
+struct CUevent_st {
+  int device;
+  std::optional<unsigned long long> stream_id = {};
+  uint64_t work = 0;  // of that stream, before the event
 };
 
 namespace sim {
@@ -42,13 +58,22 @@ struct MappedMemory {
 };
 
 std::recursive_mutex mutex;
-CUstream_st streams[kDevices][kStreamsPerDevice];
+// The first ones have handles. The rest have been destroyed, and finish the work that they had.
+std::deque<CUstream_st> streams = [] {
+  std::deque<CUstream_st> live;
+  while (live.size() < kDevices * kStreamsPerDevice) {
+    live.push_back({static_cast<int>(live.size() / kStreamsPerDevice), live.size()});
+  }
+  return live;
+}();
+std::deque<CUevent_st> events;
 std::vector<Allocation> allocations;
 std::deque<MappedMemory> mapped;
 std::map<std::pair<const void*, int>, void*> symbols;
 std::map<std::string, int64_t> counts;
 std::vector<std::vector<Work>> graphs;
 bool is_held = false;
+bool skips_next_launch = false;
 int launches_until_failure = -1;
 std::function<void()> next_copy_hook;
 int signal_in_next_wait = 0;
@@ -78,16 +103,13 @@ cudaError_t error(const std::string& message) {
 
 cudaError_t device_status() { return kernel_failure.empty() ? cudaSuccess : error(kernel_failure); }
 
-int device_of(cudaStream_t stream) { return static_cast<int>((stream - streams[0]) / kStreamsPerDevice); }
-
 const char* stream_misuse(cudaStream_t stream) {
   if (stream == nullptr) return "work on stream 0, not on the current stream";
-  return device_of(stream) == current_device ? nullptr : "the stream belongs to another device";
+  return stream->device == current_device ? nullptr : "the stream belongs to another device";
 }
 
 bool is_any_stream_capturing() {
-  return std::any_of(streams[0], streams[0] + kDevices * kStreamsPerDevice,
-                     [](auto& s) { return s.captured.has_value(); });
+  return std::any_of(streams.begin(), streams.end(), [](auto& s) { return s.captured.has_value(); });
 }
 
 // Every capture is in the global mode, which is torch's default, and so binds every thread and device.
@@ -108,21 +130,27 @@ bool run_next(CUstream_st& stream) {
   if (stream.queued.empty()) return false;
   const Work work = std::move(stream.queued.front());
   stream.queued.pop_front();
-  with_memory_of(device_of(&stream), [&] { work(stream); });
+  ++stream.work_done;
+  with_memory_of(stream.device, [&] { work(stream); });
   return true;
 }
 
-void finish(CUstream_st& stream) {
-  while (run_next(stream)) continue;
-  for (const auto& [address, value] : std::exchange(stream.unpublished, {})) *address = value;
+void finish(CUstream_st& stream, uint64_t work = UINT64_MAX) {
+  while (stream.work_done < work && run_next(stream)) continue;
+  for (auto& stores = stream.unpublished; !stores.empty() && stores.front().work <= work; stores.pop_front()) {
+    *stores.front().address = stores.front().value;
+  }
 }
 
 // The streams take turns, last first, so that launch order across streams means nothing.
 void finish_device(int device) {
   for (bool is_busy = true; std::exchange(is_busy, false);) {
-    for (int number = kStreamsPerDevice - 1; number >= 0; --number) is_busy |= run_next(streams[device][number]);
+    for (auto each = streams.rbegin(); each != streams.rend(); ++each)
+      is_busy |= each->device == device && run_next(*each);
   }
-  for (CUstream_st& stream : streams[device]) finish(stream);
+  for (CUstream_st& stream : streams) {
+    if (stream.device == device) finish(stream);
+  }
 }
 
 cudaError_t submit(cudaStream_t stream, Work work, bool may_run_now) {
@@ -138,7 +166,14 @@ cudaError_t submit(cudaStream_t stream, Work work, bool may_run_now) {
 
 }  // namespace
 
-cudaStream_t stream(int device, int number) { return &streams[device][number]; }
+cudaStream_t stream(int device, int number) { return &streams[device * kStreamsPerDevice + number]; }
+
+void replace_stream(int device, int number) {
+  const std::lock_guard lock(mutex);
+  streams.push_back(std::exchange(*stream(device, number), {device, streams.size()}));
+}
+
+void skip_next_launch() { skips_next_launch = true; }
 
 void after_next_copy(std::function<void()> hook) { next_copy_hook = std::move(hook); }
 
@@ -156,12 +191,13 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, size_t parameter_by
     return error("invalid launch configuration");
   }
   if (launches_until_failure >= 0 && launches_until_failure-- == 0) return error("planted launch failure");
+  if (std::exchange(skips_next_launch, false)) return cudaSuccess;
   const auto run = [=](CUstream_st& stream) {
     if (kernel_failure.empty()) kernel_failure = run_grid(grid.x, block.x, kernel);
     for (MappedMemory& memory : mapped) {
       for (size_t word = 0; word < memory.device.size(); ++word) {
         if (memory.device[word])
-          stream.unpublished.emplace_back(&memory.host[word], std::exchange(memory.device[word], 0));
+          stream.unpublished.push_back({&memory.host[word], std::exchange(memory.device[word], 0), stream.work_done});
       }
     }
   };
@@ -284,6 +320,40 @@ cudaError_t cudaDeviceSynchronize() {
   return device_status();
 }
 
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long* id) {
+  const auto lock = enter("cudaStreamGetId");
+  if (const char* misuse = stream_misuse(stream)) return error(misuse);
+  if (stream->captured) fail("asking for the id of a capturing stream");
+  *id = stream->id;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  const auto lock = enter("cudaEventCreateWithFlags");
+  if (flags != cudaEventDisableTiming) fail("the simulator models events without timing only");
+  *event = &events.emplace_back(CUevent_st{current_device});
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const auto lock = enter("cudaEventRecord");
+  if (const char* misuse = stream_misuse(stream)) return error(misuse);
+  if (event->device != stream->device) fail("the event belongs to another device");
+  if (stream->captured) fail("the simulator does not model captured events");
+  event->stream_id = stream->id;
+  event->work = stream->work_done + stream->queued.size();
+  return device_status();
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const auto lock = enter_wait("cudaEventSynchronize");
+  if (is_barred_by_a_capture()) return error("wait during a capture");
+  for (CUstream_st& stream : streams) {
+    if (stream.id == event->stream_id) finish(stream, event->work);
+  }
+  return device_status();
+}
+
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   const auto lock = enter("cudaStreamIsCapturing");
   if (const char* misuse = stream_misuse(stream)) return error(misuse);
@@ -320,18 +390,18 @@ int64_t sim_count(const char* function) {
 
 void sim_begin_capture(int device, int number) {
   const std::lock_guard lock(mutex);
-  streams[device][number].captured.emplace();
+  stream(device, number)->captured.emplace();
 }
 
 int sim_end_capture(int device, int number) {
   const std::lock_guard lock(mutex);
-  graphs.push_back(*std::exchange(streams[device][number].captured, std::nullopt));
+  graphs.push_back(*std::exchange(stream(device, number)->captured, std::nullopt));
   return static_cast<int>(graphs.size()) - 1;
 }
 
 void sim_replay(int graph, int device, int number) {
   const std::lock_guard lock(mutex);
   const int previous = std::exchange(current_device, device);
-  for (const Work& work : graphs.at(graph)) submit(&streams[device][number], work, true);
+  for (const Work& work : graphs.at(graph)) submit(stream(device, number), work, true);
   current_device = previous;
 }

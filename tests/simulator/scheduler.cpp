@@ -95,7 +95,7 @@ void run_block(int threads) {
   block_meeting = {};
   block_votes[0] = false;
   std::memset(__start_sim_shared, 0xab, __stop_sim_shared - __start_sim_shared);
-  forget_accesses_to(__start_sim_shared, __stop_sim_shared);
+  forget_shared_accesses();
   finished = 0;
   runnable.resize(threads);
   std::iota(runnable.begin(), runnable.end(), 0);
@@ -114,6 +114,8 @@ void run_block(int threads) {
 const Actor* observed = nullptr;
 
 void seed(uint64_t value) { randomness.seed(value); }
+
+bool is_shared_memory(const void* address) { return address >= __start_sim_shared && address < __stop_sim_shared; }
 
 bool is_on_fiber_stack(const void* address) { return address >= stacks && address < stacks + kMaxThreads; }
 

@@ -38,7 +38,8 @@ struct Actor {
 extern const Actor* observed;
 void note_access(const void* address, size_t bytes, bool writes, bool is_atomic);
 void forget_accesses();
-void forget_accesses_to(const char* begin, const char* end);
+void forget_shared_accesses();
+bool is_shared_memory(const void* address);
 bool is_on_fiber_stack(const void* address);
 
 // --- What ran (profile.cpp), so that a test can prove which path it took ---
@@ -55,6 +56,10 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, size_t parameter_by
 cudaError_t symbol_address(void** address, const void* symbol, size_t bytes);
 bool is_mapped_host_memory(const void* address);
 cudaStream_t stream(int device, int number);
+// Destroys a stream, which goes on with its work, and makes a new one with the same handle.
+void replace_stream(int device, int number);
+// The next kernel does nothing.
+void skip_next_launch();
 // Stands for what another thread does between the next copy and whatever follows it.
 void after_next_copy(std::function<void()> hook);
 
