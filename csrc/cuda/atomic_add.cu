@@ -7,7 +7,7 @@ namespace safeops::cuda {
 namespace {
 
 template <class T>
-inline constexpr bool kHasAtomicAdd = kIsFloat16<T> || (std::is_arithmetic_v<T> && sizeof(T) >= 4);
+inline constexpr bool kHasAtomicAdd = kIsFloat16<T> || sizeof(T) == 4 || sizeof(T) == 8;
 
 // The offsets in the table whose whole 4-byte word belongs to it. Only there can a lone 16-bit float use add_pack.
 struct WholeWords {
@@ -88,7 +88,10 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_add_kernel(const __grid_co
     }
     return seen;
   });
-  hot.flush(walk, search, [&](int64_t offset, const Pack<T, kCount>& totals) {
+  hot.flush(walk, search, [&](int64_t offset, const Pack<Wide<T>, kCount>& wide) {
+    Pack<T, kCount> totals;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) totals.values[i] = narrow<T>(wide.values[i]);
     is_rare(offset, totals) ? add_and_look(walk, reduction, sink, offset, totals)
                             : add_pack(walk.table + offset, totals);
   });

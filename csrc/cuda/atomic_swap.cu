@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_c
 
   const Combiner<T, kHow> combine{reduction};
   const auto cell_at = [&](int64_t offset) { return Cell<Terms>{walk.table + offset}; };
-  const auto merged = [&](Terms values, const Terms& terms) {
+  const auto merged = [&](Terms values, const auto& terms) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       values.values[i] = narrow<T>(combine(widen(values.values[i]), widen(terms.values[i])));
@@ -49,14 +49,14 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_c
     return values;
   };
   // Returns whether the cell has to be tried again. Either way `seen` is then what it held.
-  const auto offer = [&](int64_t offset, const Terms& terms, Word& seen) {
+  const auto offer = [&](int64_t offset, const auto& terms, Word& seen) {
     const auto cell = cell_at(offset);
     const Word expected = seen, wanted = cell.replaced(seen, merged(cell.in(seen), terms));
     if (wanted != expected) seen = atomicCAS(cell.word(), expected, wanted);
     return seen != expected;
   };
   // Only the thread whose swap took an element out of the finite range finds anything to report.
-  const auto look_for_overflows = [&](int64_t offset, const Terms& terms, Word replaced) {
+  const auto look_for_overflows = [&](int64_t offset, const auto& terms, Word replaced) {
     const Terms before = cell_at(offset).in(replaced), after = merged(before, terms);
     if (walk.finite.rejects(after)) {
       report_overflows(walk, reduction.order, sink, offset, bits_of(before), bits_of(after), kCount);
@@ -98,7 +98,8 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_c
     }
     return marks;
   });
-  hot.flush(walk, search, [&](int64_t offset, const Terms& totals) {
+  // Not narrowed first: a part of a product may leave the range of the dtype though the whole does not.
+  hot.flush(walk, search, [&](int64_t offset, const auto& totals) {
     Word seen = peek(cell_at(offset).word());
     while (offer(offset, totals, seen)) continue;
     if (kMayOverflow) look_for_overflows(offset, totals, seen);

@@ -6,6 +6,16 @@
 
 namespace safeops::cuda {
 
+// Adding -0 changes nothing, not even the sign of a zero.
+template <class T>
+__device__ __forceinline__ T negative_zero(Type<T>) {
+  return multiply(static_cast<T>(-1), T{});
+}
+template <class T>
+__device__ __forceinline__ Complex<T> negative_zero(Type<Complex<T>>) {
+  return {negative_zero(Type<T>{}), negative_zero(Type<T>{})};
+}
+
 // kAny serves every action, more slowly. It is for those that are not worth a kernel each.
 enum class Combining { kSum, kExtreme, kAny };
 
@@ -20,8 +30,7 @@ struct Combiner {
   }
 
   __device__ __forceinline__ Wide<T> identity() const {
-    // Adding -0 changes nothing, not even the sign of a zero.
-    if constexpr (kHow == Combining::kSum) return multiply(static_cast<Wide<T>>(-1), Wide<T>{});
+    if constexpr (kHow == Combining::kSum) return negative_zero(Type<Wide<T>>{});
     if constexpr (kHow != Combining::kSum) return reduction.identity<Wide<T>>();
   }
 };

@@ -77,7 +77,7 @@ class HotTotal {
     for (int i = 0; i < kCount; ++i) totals_.values[i] = combine_(totals_.values[i], widen(terms.values[i]));
   }
 
-  // Every lane of the warp must call this. One lane for each column calls `write(table offset, total)`.
+  // Every lane of the warp must call this. One lane for each column calls `write(table offset, wide totals)`.
   template <class Write>
   __device__ __forceinline__ void flush(const Walk& walk, const HotSearch& search, const Write& write) {
     if (row_ == kNoRow) return;
@@ -90,16 +90,12 @@ class HotTotal {
         if (lane < kLanes) totals_.values[i] = combine_(totals_.values[i], others.values[i]);
       }
     }
-    Pack<T, kCount> results;
     bool matters = false;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      results.values[i] = narrow<T>(totals_.values[i]);
-      matters |= bits_of(totals_.values[i]).low != bits_of(combine_.identity()).low;
-    }
+    for (const Wide<T>& total : totals_.values) matters |= bits_of(total).low != bits_of(combine_.identity()).low;
     // A total that matters came from this lane or a later one, so this lane's first unit exists.
     if (own_lane() < search.columns && matters) {
-      write(walk.locate(own_thread()).table + row_ * walk.indexed_stride, results);
+      write(walk.locate(own_thread()).table + row_ * walk.indexed_stride, totals_);
     }
   }
 

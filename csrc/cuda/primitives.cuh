@@ -105,6 +105,19 @@ __device__ __forceinline__ T fetch_add(char* address, T value) {
   return bit_cast<T>(atomicAdd(reinterpret_cast<Native*>(address), bit_cast<Native>(value)));
 }
 
+// Both parts change at once, so that what is returned is a number that was really there.
+template <class T>
+__device__ __forceinline__ Complex<T> fetch_add(char* address, Complex<T> value) {
+  using Whole = std::conditional_t<sizeof(value) == 4, unsigned, unsigned long long>;
+  Whole* const word = reinterpret_cast<Whole*>(address);
+  for (Whole seen = peek(word);;) {
+    const Whole expected = seen;
+    const auto before = bit_cast<Complex<T>>(seen);
+    seen = atomicCAS(word, expected, bit_cast<Whole>(narrow<Complex<T>>(add(widen(before), widen(value)))));
+    if (seen == expected) return before;
+  }
+}
+
 // Adds a word of 4 or 8 bytes without waiting. Before sm_90 there is no such instruction for bfloat16.
 template <class T>
 __device__ __forceinline__ void add_word(char* address, const T& value) {
@@ -154,6 +167,11 @@ __device__ __forceinline__ void add_pack(char* address, const Pack<T, kCount>& p
     const auto pieces = bit_cast<Pack<Piece, sizeof(pack) / sizeof(Piece)>>(pack);
     for (size_t i = 0; i < sizeof(pack) / sizeof(Piece); ++i) add_word(address + i * sizeof(Piece), pieces.values[i]);
   }
+}
+
+template <class T>
+__device__ __forceinline__ void add_pack(char* address, const Pack<Complex<T>, 1>& pack) {
+  add_pack(address, bit_cast<Pack<T, 2>>(pack));
 }
 
 }  // namespace safeops::cuda

@@ -60,7 +60,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize(("dtype", "width"), [*SHAPES, (torch.bfloat16, 3)], ids=str)
+@pytest.mark.parametrize(("dtype", "width"), [*SHAPES, (torch.bfloat16, 3), (torch.complex64, 3)], ids=str)
 def test_a_sum_with_a_hot_row(dtype, width, device, runs):
     index, source, base = hot_targets(), sparse_ones(ROWS, width), torch.randint(9, (300, width)).double()
     with runs("atomic_add_kernel") as profile:
@@ -104,7 +104,6 @@ SWAPPED = [
     *[(reduce, dtype) for reduce in ("amax", "prod", "sum") for dtype in (torch.bool, torch.int8, torch.int16)],
     ("prod", torch.float64),
     ("prod", torch.complex64),
-    ("sum", torch.complex64),
 ]
 
 
@@ -136,6 +135,22 @@ def test_a_product_that_overflows(rows, dtype, device):
     index = wide(torch.full((rows,), 7, device=device), 3)
     fault = fault_of(safeops.scatter_reduce, base.to(device), 0, index, source.to(device), "prod")
     assert fields(fault, "argument", "position", "value", "count") == ("output", (7, 2), INF, 1)
+
+
+def test_a_hot_rows_product_is_not_rounded_before_it_meets_the_destination(device):
+    source, base = torch.ones(ROWS, dtype=torch.float16), torch.tensor([0, 2**-12], dtype=torch.float16)
+    source[:2] = 512  # neighbours, and so in one warp
+    actual = safeops.scatter_reduce(base.to(device), 0, *on(device, torch.ones(ROWS).long(), source), "prod")
+    assert actual.tolist() == [0, 64]
+
+
+def test_a_complex_sum_overflows_once_for_both_parts(device, runs):
+    source = torch.tensor([2e38, 2e38j, 1 + 2j]).repeat(200)
+    index = torch.tensor([2, 2, 1]).repeat(200)
+    with runs("atomic_add_kernel"), safeops.collect() as faults:
+        actual = safeops.index_add(torch.zeros(3, dtype=torch.complex64, device=device), 0, *on(device, index, source))
+    assert actual.tolist() == [0, 200 + 400j, complex(INF, INF)]
+    assert fields(*faults, "argument", "position", "count") == ("output", (2,), 1)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "prod", "amax"])
