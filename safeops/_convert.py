@@ -22,10 +22,13 @@ from safeops._native import library
 from safeops._ops import gather
 from safeops._ops.aten import aten_embedding, subscript
 from safeops._ops.embedding import embedding, embedding_bag
+from safeops._ops.exporters import in_onnx_export, refuse_to_script
+from safeops._parallel.scatter import are_cpus
 
 _Model = TypeVar("_Model", bound=Module)
 
 _OURS: dict[type, type] = {torch.nn.Embedding: nn.Embedding, torch.nn.EmbeddingBag: nn.EmbeddingBag}
+_STOCK: dict[type, type] = {ours: stock for stock, ours in _OURS.items()} | {nn.DataParallel: torch.nn.DataParallel}
 # Pickled modules hold this attribute, and name `_new_checked`.
 _OPTIONS_GIVEN = "_safeops_converted"
 
@@ -33,37 +36,49 @@ _OPTIONS_GIVEN = "_safeops_converted"
 def convert(model: _Model, *, on_fault: OnFault | None = None, finite: Finite | None = None) -> _Model:
     """Checks every `nn.Embedding` and `nn.EmbeddingBag` of `model`, subclasses too, and returns it.
 
-    Each stays the same object, with its parameters and hooks. A warning names any that cannot be checked.
+    Each stays the same object, with its parameters and hooks. peft's adapters on them are checked as well, even those
+    that are added later. A warning names any embedding that cannot be checked.
     """
     options = adopted(on_fault=on_fault, finite=finite)
     unchecked = []
+    in_adapters: set[Module] = set()  # such as DoRA's layers, which run inside the adapter's checked forward
     for name, module in _named_modules("convert", model):
         if reason := _why_unchecked(module):
-            unchecked.append(f"  {name or 'the model'} ({type(module).__name__}): {reason}")
+            if module not in in_adapters:
+                unchecked.append(f"  {name or 'the model'} ({type(module).__name__}): {reason}")
         elif _OPTIONS_GIVEN in vars(module):
             vars(module).update(_attributes(module, options))
-        elif isinstance(module, tuple(_OURS)) and not isinstance(module, tuple(_OURS.values())):
-            _set_class(module, _checked_class(_own_class(module)))
-            vars(module).update(_attributes(module, options))
+        elif isinstance(_table_of(module), tuple(_OURS)) and not isinstance(module, tuple(_OURS.values())):
+            _check(module, options)
+        if _is_adapter(module) and _OPTIONS_GIVEN in vars(module):
+            in_adapters.update(module.modules())
+    _check_later_adapters()
     if unchecked:
         lines = "\n".join(unchecked)
         warnings.warn(f"safeops.convert left these unchecked; safeops.guard() reaches them:\n{lines}", stacklevel=2)
     return model
 
 
-def revert(model: _Model) -> _Model:
-    """Undoes `convert`, and returns `model`. Modules that were built from `safeops.nn` stay as they are."""
-    originals = {checked: original for original, checked in _OURS.items()}
+def revert(model: _Model, *, all_modules: bool = False) -> _Model:
+    """Undoes `convert`, and returns `model`.
+
+    Modules that were built from `safeops.nn` stay as they are, unless `all_modules` is set. Then they become torch's
+    too, so that the model can be scripted, quantized, or loaded without safeops. A warning names any that cannot.
+    """
     for name, module in _named_modules("revert", model):
-        if _OPTIONS_GIVEN not in vars(module):
+        checked, is_converted = _own_class(module), _OPTIONS_GIVEN in vars(module)
+        if not (is_converted or (all_modules and isinstance(module, tuple(_STOCK)))):
             continue
-        checked = _own_class(module)
-        if original := originals.get(checked) or vars(checked).get("_safeops_original"):
-            _set_class(module, original)
-            for attribute in vars(module).pop(_OPTIONS_GIVEN):
-                vars(module).pop(attribute, None)
-        else:
-            warnings.warn(f"safeops.revert left {name} checked: its class has been replaced since", stacklevel=2)
+        original = _STOCK.get(checked) or vars(checked).get("_safeops_original")
+        if original is None:
+            reason = "its class has been replaced since" if is_converted else "its class derives from safeops.nn's"
+            warnings.warn(f"safeops.revert left {name or 'the model'} checked: {reason}", stacklevel=2)
+            continue
+        _set_class(module, original)
+        for attribute in vars(module).pop(_OPTIONS_GIVEN, ("on_fault", "finite")):
+            vars(module).pop(attribute, None)
+        if isinstance(module, torch.nn.DataParallel) and are_cpus(module.device_ids):
+            module.device_ids = []  # torch's has no CPU replicas, and with no devices it just calls its module
     return model
 
 
@@ -71,6 +86,41 @@ def _named_modules(function: str, model: Module) -> list[tuple[str, Module]]:
     if not isinstance(model, Module):
         raise TypeError(f"{function}() takes a torch.nn.Module, not {type(model).__name__}")
     return list(model.named_modules())
+
+
+def _check(module: Module, options: dict[str, str]) -> None:
+    _set_class(module, _checked_class(_own_class(module)))
+    vars(module).update(_attributes(module, options))
+
+
+def _is_adapter(module: Module) -> bool:
+    """One of peft's. On an embedding it looks the same ids up in a table of its own."""
+    return hasattr(type(module), "get_base_layer")
+
+
+def _table_of(module: Any) -> Any:
+    return module.get_base_layer() if _is_adapter(module) else module
+
+
+@functools.cache
+def _check_later_adapters() -> None:
+    """Or a bad id that a converted embedding has survived would end the process in its adapter."""
+
+    def check_adapter(parent: Module, name: str, child: Module | None) -> None:
+        is_wrapping = name == "base_layer" and _is_adapter(parent) and _OPTIONS_GIVEN not in vars(parent)
+        if is_wrapping and _OPTIONS_GIVEN in getattr(child, "__dict__", ()):
+            _check(parent, {})
+
+    torch.nn.modules.module.register_module_module_registration_hook(check_adapter)
+
+
+def _options_of(module: Module) -> tuple[OnFault | None, Finite | None]:
+    """An adapter follows its embedding."""
+    table = _table_of(module)
+    if isinstance(table, (nn.Embedding, nn.EmbeddingBag)):
+        return table.on_fault, table.finite
+    owner: Any = table if hasattr(table, "_safeops_original") else module
+    return owner._safeops_on_fault, owner._safeops_finite
 
 
 def _attributes(module: Module, options: dict[str, str]) -> dict[str, Any]:
@@ -81,7 +131,7 @@ def _attributes(module: Module, options: dict[str, str]) -> dict[str, Any]:
 
 
 def _why_unchecked(module: Module) -> str | None:
-    if isinstance(module, tuple(_OURS)):
+    if isinstance(_table_of(module), tuple(_OURS)):
         is_ours = isinstance(module, tuple(_OURS.values())) or _OPTIONS_GIVEN in vars(module)
         return "its forward was replaced on the instance" if "forward" in vars(module) and not is_ours else None
     if isinstance(module, torch.jit.ScriptModule):
@@ -107,7 +157,9 @@ def _checked_class(original: Any) -> type:
         return _OURS[original]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _CheckedLookups(self, self._safeops_on_fault, self._safeops_finite):
+        if in_onnx_export():
+            return original.forward(self, *args, **kwargs)
+        with _CheckedLookups(self, *_options_of(self)):
             return original.forward(self, *args, **kwargs)
 
     # Not functools.wraps: TorchScript would follow that to the original, and compile it unchecked.
@@ -119,6 +171,7 @@ def _checked_class(original: Any) -> type:
     members = {
         "forward": forward,
         "__reduce_ex__": reduce,
+        "__prepare_scriptable__": refuse_to_script,
         "__module__": original.__module__,
         "_safeops_original": original,
         "_safeops_on_fault": None,
@@ -132,7 +185,7 @@ def _new_checked(original: type) -> object:
 
 
 class _CheckedLookups(TorchFunctionMode):
-    """On while a subclass's own forward runs, which may look rows up in any of these ways."""
+    """On while a subclass's or an adapter's own forward runs, which may look rows up in any of these ways."""
 
     def __init__(self, module: Module, on_fault: OnFault | None, finite: Finite | None) -> None:
         super().__init__()

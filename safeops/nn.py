@@ -10,6 +10,7 @@ from torch import Tensor
 from safeops._faults.blocks import adopted
 from safeops._faults.settings import Finite, OnFault
 from safeops._ops.embedding import embedding, embedding_bag
+from safeops._ops.exporters import in_onnx_export, refuse_to_script
 from safeops._parallel.data_parallel import DataParallel
 
 __all__ = ["DataParallel", "Embedding", "EmbeddingBag"]
@@ -21,6 +22,8 @@ class _Checked(torch.nn.Module):
     # None follows `safeops.configure` and `safeops.options`.
     on_fault: OnFault | None = None
     finite: Finite | None = None
+
+    __prepare_scriptable__ = refuse_to_script
 
     def _set_options(self, on_fault: OnFault | None, finite: Finite | None) -> None:
         self.__dict__.update(adopted(on_fault=on_fault, finite=finite))
@@ -68,6 +71,8 @@ class Embedding(_Checked, torch.nn.Embedding):
         self._set_options(on_fault, finite)
 
     def forward(self, input: Tensor) -> Tensor:
+        if in_onnx_export():  # the TorchScript exporter never reaches the op's own test
+            return super().forward(input)
         return embedding(
             input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse,
             on_fault=self.on_fault, finite=self.finite,
@@ -102,6 +107,8 @@ class EmbeddingBag(_Checked, torch.nn.EmbeddingBag):
         self._set_options(on_fault, finite)
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if in_onnx_export():
+            return super().forward(input, offsets, per_sample_weights)
         return embedding_bag(
             input, self.weight, offsets, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse,
             per_sample_weights, self.include_last_offset, self.padding_idx, on_fault=self.on_fault, finite=self.finite,

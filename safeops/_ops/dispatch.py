@@ -17,8 +17,9 @@ from torch.compiler import is_compiling
 from safeops import _torch_internals
 from safeops._faults.errors import SafeOpsError
 from safeops._native import library
-from safeops._ops import sizes_from_data, subclasses
+from safeops._ops import sizes_from_data, subclasses, unchecked
 from safeops._ops.arguments import CONVERTERS, as_tensor, options_and_call_site
+from safeops._ops.exporters import in_onnx_export
 
 _ADDED_BY_SAFEOPS = ("on_fault", "finite", "call_site", "out")
 
@@ -42,6 +43,9 @@ def _through_dispatcher(name: str) -> Callable[..., Any]:
             else convert(shown_name, parameter, value)
             for (parameter, convert, is_optional), value in zip(parameters, values, strict=False)
         ]
+        if in_onnx_export():
+            result = unchecked.call_stock(name, *arguments)
+            return result if op_with_out is None or values[-1] is None else values[-1].copy_(result)
         if read_sizes is not None and is_compiling() and (op_with_out is None or values[-1] is None):
             arguments = read_sizes(*arguments)
         arguments += options_and_call_site(values[len(parameters)], values[len(parameters) + 1])
