@@ -80,6 +80,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 _holders: set[Hashable] = set()
+_batches_ahead: dict[Hashable, int] = {}
 _recent: collections.deque[Batch] = collections.deque()
 _bytes = 0
 _lock = threading.RLock()
@@ -96,12 +97,15 @@ def start_noting(holder: Hashable) -> None:
 
 
 @contextlib.contextmanager
-def noting() -> Iterator[None]:
+def noting(batches_ahead: int = 0) -> Iterator[None]:
+    """A trainer that is known to hold `batches_ahead` at a time has that many kept, whatever their size."""
     holder = object()
     try:
+        _batches_ahead[holder] = batches_ahead
         start_noting(holder)
         yield
     finally:
+        _batches_ahead.pop(holder, None)
         _holders.discard(holder)
         if not _holders:
             _forget()
@@ -122,7 +126,8 @@ def _note(fetch: Fetch, data: object) -> None:
     with _lock:
         _recent.append(batch)
         _bytes += batch.size
-        while len(_recent) > MOST_BATCHES or (_bytes > MOST_BYTES and len(_recent) > FEWEST_BATCHES):
+        fewest = FEWEST_BATCHES + max(list(_batches_ahead.values()), default=0)
+        while len(_recent) > fewest and (len(_recent) > MOST_BATCHES or _bytes > MOST_BYTES):
             _bytes -= _recent.popleft().size
 
 

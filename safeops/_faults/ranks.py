@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
 from safeops._faults.errors import SafeOpsError
+
+_Report = TypeVar("_Report")
 
 
 def is_distributed() -> bool:
@@ -31,7 +33,7 @@ def require_member(group: object) -> None:
         raise ValueError(f"collect(): group must be a process group that this rank belongs to, but is {group!r}")
 
 
-def of_every_rank(errors: list[SafeOpsError], group: distributed.ProcessGroup | None) -> list[SafeOpsError]:
+def of_every_rank(errors: list[_Report], group: distributed.ProcessGroup | None) -> list[_Report]:
     """The same list on each rank, in order of rank. With no fault anywhere, it costs one all-reduce of one number."""
     if not is_distributed():
         return errors

@@ -41,6 +41,13 @@ def test_two_ranks(tmp_path):
 
 
 @needs_gloo
+def test_the_callbacks_on_two_ranks(tmp_path):
+    result = torchrun(ROOT / "tests" / "integrations" / "callbacks_on_two_ranks.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("safeops: found 3 bad batches, and skipped 3 optimizer steps") == 1, result.stderr
+
+
+@needs_gloo
 @pytest.mark.slow
 def test_the_ddp_example():
     result = torchrun(ROOT / "examples" / "with_ddp.py")

@@ -52,6 +52,7 @@ def test_imports_run_one_way():
         *layers.split(),
         "torch_scatter",
         "_convert",
+        "integrations",
         "_run",
         "_demo",
         "_self_test",
