@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from benchmarks.contenders import OURS, Contender, contender, require_finite
-from benchmarks.inputs import Maker
 from benchmarks.machine import free_bytes
 from benchmarks.plan import Plan, UnavailableError, WrongResultError
 from benchmarks.stock import STOCK
@@ -19,7 +18,6 @@ from benchmarks.timing import Row, Timed
 from benchmarks.verification import Reference, wider
 from benchmarks.workloads import WORKLOADS, Inputs, Workload
 
-_QUICK_SHRINK = 64
 _GPU_ROTATION = 3
 _TABLE_COPIES = 4  # the table, and the gradients that verification holds
 
@@ -27,15 +25,15 @@ _TABLE_COPIES = 4  # the table, and the gradients that verification holds
 def selected(plan: Plan) -> Iterator[tuple[Workload, str]]:
     for dtype in plan.dtypes:
         for workload in WORKLOADS.values():
-            is_repeat = "integers" in workload.tags and dtype != plan.dtypes[0]
-            if plan.wants(workload.op, workload.name) and not is_repeat:
+            was_timed = "integers" in workload.tags and dtype != plan.dtypes[0]
+            if plan.wants(workload.op, workload.name) and not was_timed:
                 yield workload, dtype
 
 
 class Case:
     def __init__(self, workload: Workload, dtype: str, plan: Plan, grow: int = 1) -> None:
         self.workload, self.dtype, self.plan = workload, dtype, plan
-        self.maker = Maker(getattr(torch, dtype), plan.device, _QUICK_SHRINK if plan.quick else 1, grow)
+        self.maker = plan.maker(dtype, grow)
         self.skipped: dict[str, str] = {}  # contender: why
         self._require_memory()
         torch.manual_seed(0)
@@ -57,10 +55,11 @@ class Case:
     def row(self, phase: str) -> Row:
         workload = self.workload
         tags = set(workload.tags)
-        if workload.row_elements and workload.row_elements * self.maker.dtype.itemsize < 256:
+        if workload.row_elements and self.maker.width(workload.row_elements) * self.maker.dtype.itemsize < 256:
             tags.add("narrow rows")
         labels = {"op": workload.op, "case": workload.name, "dtype": self.dtype, "phase": phase}
-        return labels | {"group": workload.group, "tags": sorted(tags)}
+        shapes = {"values": list(self.inputs.values.shape), "index": list(self.inputs.index.shape)}
+        return labels | {"group": workload.group, "tags": sorted(tags), "shapes": shapes}
 
     @contextmanager
     def mode(self) -> Iterator[None]:
@@ -83,8 +82,10 @@ class Case:
         for name in (name for name in names if name not in ("stock", "copy")):
             try:
                 timed = prepare(self._contender(name))
-                if not reference.accepts(self._result(timed)):
+                result = self._result(timed)
+                if not (self.plan.is_repeat or reference.accepts(result)):
                     raise WrongResultError(f"{name} differs from stock in {phase}")
+                del result  # or it would be held beside the next one
                 calls[name] = timed
             except Exception as error:
                 if name in OURS:

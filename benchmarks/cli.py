@@ -7,14 +7,15 @@ import importlib.util
 import json
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from benchmarks import guarded, limits, machine, speed, steps, tables, targets, tiny
-from benchmarks.contenders import CONTENDERS
+from benchmarks import guarded, launches, limits, machine, publishing, speed, steps, tables, targets, tiny
+from benchmarks.contenders import CONTENDERS, RIVAL_MODULES, is_installed
 from benchmarks.plan import Plan, Task, UnavailableError, WrongResultError
 from benchmarks.timing import Row
 from benchmarks.tiny_calls import TINY_CALLS
@@ -23,9 +24,9 @@ from benchmarks.workloads import WORKLOADS
 
 # name: (its key in the report, its tasks, what it measures)
 SECTIONS = {
-    "ops": ("cases", speed.ops, "every op beside its rivals"),
-    "small-pages": ("small_pages", speed.small_pages, "the same without huge pages, on a CPU, in the first dtype"),
+    "ops": ("cases", speed.ops, "every op beside its rivals, and in-place writes of 64 rows into a large table"),
     "reused": ("reused", speed.reused_output, "wide rows into reused memory, beside a plain copy"),
+    "launches": ("launches", launches.launches, "launches, memsets and waits on a GPU, counted in the simulator"),
     "scaling": ("scaling", limits.scaling, "ten times the usual size"),
     "faults": ("faults", limits.bad_indices, "every index bad, beside the clean time"),
     "memory": ("memory", limits.memory, "peak memory beside stock's"),
@@ -50,19 +51,23 @@ def main(**defaults: list[str]) -> None:
     for flag, values in defaults.items():
         setattr(arguments, flag, getattr(arguments, flag) or values)
     plan = _plan(arguments, parser)
-    with closing(Workers(plan.device)) as workers:
-        sections = [name for name in SECTIONS if name in (arguments.section or SECTIONS)]
-        tasks = [(name, task) for name in sections for task in SECTIONS[name][1](plan, workers)]
-        if not tasks:
-            parser.error("the filters leave nothing to measure; --list shows the cases")
-        if arguments.list:
-            return print("\n".join(f"{section}: {task.label}" for section, task in tasks))
-        use_device(plan.device)
-        report = _empty_report(plan)
-        try:
-            _run(tasks, report, workers, arguments.json)
-        except KeyboardInterrupt:
-            report["failures"].append("interrupted")
+    sections = [name for name in SECTIONS if name in (arguments.section or SECTIONS)]
+    report = _loaded(arguments.load, parser) if arguments.load else _empty_report(plan, sections)
+    if arguments.publish and (why := publishing.refusal(report)):
+        parser.error(f"cannot publish: {why}")
+    if not arguments.load:
+        with closing(Workers(plan.device)) as workers:
+            tasks = [(name, task) for name in sections for task in SECTIONS[name][1](plan, workers)]
+            if not tasks:
+                parser.error("the filters leave nothing to measure; --list shows the cases")
+            if arguments.list:
+                return print("\n".join(f"{section}: {task.label}" for section, task in tasks))
+            use_device(plan.device)
+            try:
+                _run(tasks, report, workers, arguments.json)
+                report["is_finished"] = True
+            except KeyboardInterrupt:
+                report["failures"].append("interrupted")
     _conclude(report, arguments.json)
     text = tables.markdown(report)
     print(text, end="")
@@ -72,8 +77,20 @@ def main(**defaults: list[str]) -> None:
         from benchmarks.plot import save_plot  # matplotlib takes a second to import
 
         save_plot(report, arguments.plot)
+    if arguments.publish:
+        publishing.publish(report)
     if report["failures"]:
         sys.exit(1)
+
+
+def _loaded(path: Path, parser: argparse.ArgumentParser) -> Row:
+    try:
+        report = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read a report from {path}: {error}")
+    if not isinstance(report, dict) or not report.keys() >= _empty_report(Plan()).keys():
+        parser.error(f"{path} was not written by --json of this version")
+    return report
 
 
 def _run(tasks: list[tuple[str, Task]], report: Row, workers: Workers, json_path: Path | None) -> None:
@@ -89,21 +106,26 @@ def _run(tasks: list[tuple[str, Task]], report: Row, workers: Workers, json_path
                 report["failures"].append(f"{label}: {error}")
             else:
                 report[SECTIONS[section][0]] += rows
-                speeds = "".join(f", {row['phase']} {targets.speedup(row):.2f}x" for row in rows if "speedup" in row)
-                progress.write(label + speeds, sys.stderr)
+                progress.write(label + "".join(map(_speeds, rows)), sys.stderr)
             _conclude(report, json_path)  # after each, in case time runs out
-            if section in ("small-pages", "memory", "tiny") and section not in dict(tasks[number + 1 :]):
+            if section not in dict(tasks[number + 1 :]):
                 workers.close()
+
+
+def _speeds(row: Row) -> str:
+    repeated = f" ({row['huge_pages']['speedup']:.2f}x with huge pages)" if "huge_pages" in row else ""
+    return f", {row['phase']} {targets.speedup(row):.2f}x{repeated}" if "speedup" in row else ""
 
 
 def _conclude(report: Row, json_path: Path | None) -> None:
     report["geometric_means"] = targets.geometric_means(report["cases"])
+    report["geometric_means_with_huge_pages"] = targets.geometric_means(targets.with_huge_pages(report["cases"]))
     report["targets"] = targets.judge(report)
     if json_path:
         json_path.write_text(json.dumps(report, indent=2) + "\n")
 
 
-def _empty_report(plan: Plan) -> Row:
+def _empty_report(plan: Plan, sections: Sequence[str] = ()) -> Row:
     return {
         "hardware": machine.hardware(plan.device),
         "device": str(plan.device),
@@ -112,6 +134,11 @@ def _empty_report(plan: Plan) -> Row:
         "dtype": ", ".join(plan.dtypes),
         "on_fault": plan.on_fault,
         "quick": plan.quick,
+        "shapes_seed": plan.shapes_seed,
+        "sections": list(sections),
+        "is_standard": plan == Plan(fixed_rounds=plan.fixed_rounds),
+        "missing_rivals": [name for name in RIVAL_MODULES if not is_installed(name)],
+        "is_finished": False,
         **{key: [] for key, _, _ in SECTIONS.values()},
         "skipped": [],
         "failures": [],
@@ -149,10 +176,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--on-fault", default="raise", choices=["raise", "defer", "warn"])
     parser.add_argument("--rounds", type=int, help="samples of each contender; by default each section chooses")
     parser.add_argument("--quick", action="store_true", help="small sizes: tries the benchmark, measures nothing")
+    parser.add_argument("--shapes", type=int, metavar="SEED", help="change each size of the large cases by up to 30%%")
     parser.add_argument("--list", action="store_true", help="name what would run, and stop")
     parser.add_argument("--json", type=Path, help="write every figure to this file")
     parser.add_argument("--markdown", type=Path, help="write the tables to this file")
     parser.add_argument("--plot", type=Path, help="draw the ops section to this .png or .svg file")
+    parser.add_argument("--publish", action="store_true", help="rewrite these sections' figures under docs/")
+    parser.add_argument(
+        "--load", type=Path, metavar="JSON", help="take the figures of an earlier --json; measure nothing"
+    )
     return parser
 
 
@@ -177,10 +209,10 @@ def _plan(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Pla
         parser.error("--plot must end in .png or .svg")
     if arguments.plot and "ops" not in (arguments.section or SECTIONS):
         parser.error("--plot draws the ops section, which is not selected")
-    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
-        parser.error("--plot needs matplotlib")
-    for name, module in [("torch-scatter", "torch_scatter"), ("fbgemm", "fbgemm_gpu")]:
-        if name in (arguments.contender or ()) and importlib.util.find_spec(module) is None:
+    if (arguments.plot or arguments.publish) and importlib.util.find_spec("matplotlib") is None:
+        parser.error("--plot and --publish need matplotlib")
+    for name in RIVAL_MODULES:
+        if name in (arguments.contender or ()) and not is_installed(name):
             parser.error(f"the contender {name} is not installed")
     return Plan(
         device,
@@ -192,4 +224,5 @@ def _plan(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Pla
         arguments.on_fault,
         arguments.quick,
         arguments.rounds,
+        arguments.shapes,
     )

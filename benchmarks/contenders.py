@@ -18,19 +18,22 @@ import safeops
 from benchmarks.plan import Plan
 from benchmarks.stock import STOCK
 from benchmarks.timing import Scope
-from benchmarks.workloads import Inputs, Workload
+from benchmarks.workloads import FUSED, Inputs, Workload
 
 CONTENDERS = {
     "stock": "stock PyTorch",
     "safeops": 'ours with every check on (finite="all")',
-    "deferred": 'the same in "defer"; by default only on a GPU, where it gives our kernel time',
-    "finite-off": 'ours with finite="off"; bounds are always checked',
-    "hand-checked": "stock with min, max and isfinite around it",
-    "compile": "stock under torch.compile; unless named, only on one case of each kind",
+    "huge-pages": "stock and safeops again, in a process with THP_MEM_ALLOC_ENABLE=1; on a CPU, in every dtype",
+    "deferred": 'ours in "defer"; by default only on a GPU, where it gives our kernel time',
+    "finite-off": 'ours with finite="off"; unless named, only on one case of each kind',
+    "hand-checked": "stock with min, max and isfinite around it; unless named, on those same cases",
+    "compile": "stock under torch.compile; unless named, on those same cases",
     "torch-scatter": "the torch-scatter package, where installed",
+    "pyg": "PyTorch Geometric's softmax and scatter, where installed",
     "fbgemm": "FBGEMM's bags with its bounds check, where installed",
     "copy": "a plain copy with the same traffic, into memory already touched",
 }
+RIVAL_MODULES = {"torch-scatter": "torch_scatter", "pyg": "torch_geometric", "fbgemm": "fbgemm_gpu"}
 OURS = ("safeops", "deferred", "finite-off")
 
 
@@ -41,21 +44,36 @@ class Contender:
     checks_gradient: bool = False
 
 
+def is_installed(rival: str) -> bool:
+    return importlib.util.find_spec(RIVAL_MODULES[rival]) is not None
+
+
 def names_for(workload: Workload, dtype: str, plan: Plan) -> list[str]:
+    """Those that take turns in this process."""
+    tags = workload.tags
+
+    def on_samples(name: str) -> bool:
+        return "check" not in tags and (name in plan.contenders or "sample" in tags)
+
+    is_fused = not tags.isdisjoint(FUSED)
     applies = {
+        "huge-pages": False,
         "deferred": plan.on_fault == "raise" and (plan.device.type == "cuda" or "deferred" in plan.contenders),
-        "finite-off": "check" not in workload.tags,
-        "hand-checked": "check" not in workload.tags,
-        "compile": workload.group != "in-place"
-        and "check" not in workload.tags
-        and ("compile" in plan.contenders or ("sample" in workload.tags and not plan.quick)),
-        "torch-scatter": "graph" in workload.tags
+        "finite-off": on_samples("finite-off"),
+        "hand-checked": on_samples("hand-checked"),
+        "compile": on_samples("compile")
+        and workload.group != "in-place"
+        and ("compile" in plan.contenders or not plan.quick),
+        "torch-scatter": "graph" in tags
         and workload.op in ("scatter_add", "scatter_reduce", "torch_scatter")
-        and importlib.util.find_spec("torch_scatter") is not None,
-        "fbgemm": "bags" in workload.tags and dtype == "float32" and importlib.util.find_spec("fbgemm_gpu") is not None,
+        and is_installed("torch-scatter"),
+        "pyg": is_fused and is_installed("pyg"),
+        "fbgemm": "bags" in tags and dtype == "float32" and is_installed("fbgemm"),
     }
     by_default = CONTENDERS if dtype == plan.dtypes[0] else ["copy"]
     wanted = {"stock", "safeops", "deferred", *(plan.contenders or by_default)}
+    if plan.is_repeat:  # only those that a target is judged against
+        wanted &= {"stock", "safeops", "fbgemm", *(("torch-scatter", "pyg") if is_fused else ())}
     return [name for name in CONTENDERS if name in wanted and applies.get(name, True)]
 
 
@@ -68,8 +86,8 @@ def contender(name: str, inputs: Inputs, plan: Plan) -> Contender:
         return Contender(partial(_hand_checked, inputs), checks_gradient=True)
     if name == "compile":
         return Contender(_compiled(inputs))
-    ops = _torch_scatter() if name == "torch-scatter" else _fbgemm(inputs) if name == "fbgemm" else STOCK
-    return Contender(partial(inputs.run, ops))
+    rivals = {"torch-scatter": _torch_scatter, "pyg": _pyg, "fbgemm": partial(_fbgemm, inputs)}
+    return Contender(partial(inputs.run, STOCK if name == "stock" else rivals[name]()))
 
 
 def require_finite(values: Tensor) -> None:
@@ -103,6 +121,19 @@ def _torch_scatter() -> SimpleNamespace:
         return torch_scatter.scatter(src, index, dim, dim_size=zeros.shape[dim], reduce=how.removeprefix("a"))
 
     return SimpleNamespace(scatter_add=reduce, scatter_reduce=reduce, torch_scatter=torch_scatter)
+
+
+@functools.cache
+def _pyg() -> SimpleNamespace:
+    """Its maximum comes without positions, so there it does less than the others."""
+    from torch_geometric.utils import scatter, softmax
+
+    functions = SimpleNamespace(
+        scatter_softmax=lambda src, index, dim, dim_size: softmax(src, index, num_nodes=dim_size, dim=dim),
+        scatter_mean=partial(scatter, reduce="mean"),
+        scatter_max=lambda *arguments, dim_size: (scatter(*arguments, dim_size, "max"), None),
+    )
+    return SimpleNamespace(torch_scatter=functions)
 
 
 def _fbgemm(inputs: Inputs) -> SimpleNamespace:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+import random
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 _POOL = 4_194_301  # a prime, so that repeats of the pool never line up with rows
+_PERTURBATION = 0.3
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,17 @@ class Maker:
     device: torch.device
     shrink: int = 1  # divides every size, for a quick run
     grow: int = 1  # multiplies the amount of work, but not the tables
+    shapes_seed: int | None = None  # picks other sizes near the usual ones
 
     def batch(self, count: int) -> int:
-        return max(count * self.grow // self.shrink, 1)
+        return max(self._perturbed("batch", count) * self.grow // self.shrink, 1)
 
     def table(self, rows: int) -> int:
-        return max(rows // self.shrink, 2)
+        return max(self._perturbed("table", rows) // self.shrink, 2)
+
+    def width(self, elements: int) -> int:
+        """Of a row, a bag or a neighbourhood, which a quick run keeps."""
+        return self._perturbed("width", elements)
 
     def normal(self, *shape: int) -> Tensor:
         """Repeats one pool of random numbers: drawing gigabytes afresh would take longer than the timing."""
@@ -40,6 +47,18 @@ class Maker:
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def distinct(self, rows: int, width: int) -> Tensor:
+        """No ties in a float32 column, since the contenders split a tie's gradient differently."""
+        ranks = torch.randperm(rows, device=self.device)[:, None] + torch.randint(rows, (width,), device=self.device)
+        return ranks.remainder_(rows).add_(rows).div(rows).to(self.dtype)
+
+    def _perturbed(self, kind: str, size: int) -> int:
+        """The same in every process."""
+        if self.shapes_seed is None:
+            return size
+        factor = random.Random(f"{self.shapes_seed} {kind} {size}").uniform(1 - _PERTURBATION, 1 + _PERTURBATION)
+        return round(size * factor)
 
 
 @functools.cache

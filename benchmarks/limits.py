@@ -23,7 +23,7 @@ BYTES_PER_INDEX = 40
 # A process's resident size moves by this much for other reasons.
 SLACK_BYTES = 1 << 20
 # Makes glibc hand freed blocks back at once, so that the resident size follows what is in use.
-_NO_HOARDING = {"MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "0", "SAFEOPS_HUGE_PAGES": "0"}
+NO_HOARDING = {"MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "0", "SAFEOPS_HUGE_PAGES": "0"}
 
 
 def scaling(plan: Plan, workers: Workers) -> Iterator[Task]:
@@ -35,7 +35,7 @@ def bad_indices(plan: Plan, workers: Workers) -> Iterator[Task]:
 
 
 def memory(plan: Plan, workers: Workers) -> Iterator[Task]:
-    return _on_samples(partial(workers.call, "memory", _measure_memory, **_NO_HOARDING), plan)
+    return _on_samples(partial(workers.call, "memory", _measure_memory, **NO_HOARDING), plan)
 
 
 def _on_samples(measure: Callable[[str, str, Plan], list[Row]], plan: Plan) -> Iterator[Task]:

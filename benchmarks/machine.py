@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import os
 import platform
 import re
 from pathlib import Path
@@ -18,12 +19,15 @@ def hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     model = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
     pages = _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]") or "none"
-    return f"{model}, {torch.get_num_threads()} threads, transparent huge pages: {pages}"
+    switches = "".join(
+        f", {name}={os.environ[name]}" for name in ("THP_MEM_ALLOC_ENABLE", "SAFEOPS_HUGE_PAGES") if name in os.environ
+    )
+    return f"{model}, {torch.get_num_threads()} threads, transparent huge pages: {pages}{switches}"
 
 
 def versions() -> dict[str, str]:
     found = {"safeops": safeops.__version__, "torch": str(torch.__version__), "Python": platform.python_version()}
-    for package in ("torch-scatter", "fbgemm-gpu", "fbgemm-gpu-cpu", "transformers"):
+    for package in ("torch-scatter", "torch-geometric", "fbgemm-gpu", "fbgemm-gpu-cpu", "transformers"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found

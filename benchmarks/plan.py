@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.inputs import Maker
 from benchmarks.timing import Rounds, Row
+
+_QUICK_SHRINK = 64
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Plan:
     on_fault: str = "raise"
     quick: bool = False
     fixed_rounds: int | None = None
+    shapes_seed: int | None = None
+    is_repeat: bool = False  # with huge pages, of a case that has been verified
+
+    def maker(self, dtype: str, grow: int = 1) -> Maker:
+        return Maker(getattr(torch, dtype), self.device, _QUICK_SHRINK if self.quick else 1, grow, self.shapes_seed)
 
     def rounds(self, usual: Rounds | None = None) -> Rounds:
         fixed = self.fixed_rounds or (1 if self.quick else None)

@@ -1,17 +1,18 @@
-"""The ops' speed beside their rivals': as they come, without huge pages, and into reused memory."""
+"""The ops' speed beside their rivals': as they come, with huge pages for all, and into reused memory."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 import safeops
+from benchmarks import few_rows
 from benchmarks.case import Case, selected
 from benchmarks.contenders import names_for
-from benchmarks.inputs import Maker
+from benchmarks.limits import NO_HOARDING
 from benchmarks.plan import Plan, Task, WrongResultError
 from benchmarks.timing import Rounds, Row, Timed, compare
 from benchmarks.workers import Workers
@@ -20,15 +21,11 @@ from benchmarks.workloads import WORKLOADS
 
 def ops(plan: Plan, workers: Workers) -> Iterator[Task]:
     for workload, dtype in selected(plan):
-        yield Task(f"{workload.key}, {dtype}", partial(_time_op, workload.key, dtype, plan))
-
-
-def small_pages(plan: Plan, workers: Workers) -> Iterator[Task]:
-    """In a process of its own, because advice once given stays with the heap."""
-    plan = replace(plan, dtypes=plan.dtypes[:1], contenders=("stock", "safeops"))
-    for workload, dtype in selected(plan) if plan.device.type == "cpu" else ():
-        run = partial(workers.call, "small pages", _time_op, workload.key, dtype, plan, SAFEOPS_HUGE_PAGES="0")
-        yield Task(f"{workload.key}, {dtype}", run)
+        measure = partial(_time_op, workload.key, dtype)
+        yield Task(f"{workload.key}, {dtype}", partial(_also_with_huge_pages, measure, plan, workers))
+    for key, write in few_rows.WRITES.items():
+        if "forward" in plan.phases and plan.wants(write.op, write.name):
+            yield Task(f"{key}, {plan.dtypes[0]}", partial(_measure_few_rows, key, plan, workers))
 
 
 def reused_output(plan: Plan, workers: Workers) -> Iterator[Task]:
@@ -36,7 +33,8 @@ def reused_output(plan: Plan, workers: Workers) -> Iterator[Task]:
         for rows, width in [(50257, 768), (32000, 4096)]:
             name = f"{rows}x{width}, 8192 uniform ids, out="
             if plan.wants("index_select", name):
-                yield Task(f"{name}, {dtype}", partial(_time_reused_output, name, rows, width, dtype, plan))
+                measure = partial(_time_reused_output, name, rows, width, dtype)
+                yield Task(f"{name}, {dtype}", partial(_also_with_huge_pages, measure, plan, workers))
 
 
 def with_speedup(row: Row) -> Row:
@@ -48,6 +46,29 @@ def with_speedup(row: Row) -> Row:
         kernels["safeops"] = kernels[ours]
         row["kernel_quartiles"]["safeops"] = row["kernel_quartiles"][ours]
     return row
+
+
+def _also_with_huge_pages(measure: Callable[[Plan], list[Row]], plan: Plan, workers: Workers) -> list[Row]:
+    """Torch reads its switch once, so that takes another process. Ours runs there too, on the same tensors."""
+    rows = measure(plan)
+    if plan.device.type == "cpu" and "huge-pages" in (plan.contenders or ["huge-pages"]):
+        repeats = workers.call("huge pages", measure, replace(plan, is_repeat=True), THP_MEM_ALLOC_ENABLE="1")
+        for row, repeat in zip(rows, repeats, strict=True):
+            verified = [name for name in repeat["seconds"] if name in row["seconds"]]
+            row["huge_pages"] = {
+                key: {name: repeat[key][name] for name in verified} for key in ("seconds", "quartiles")
+            }
+            row["huge_pages"] |= {key: repeat[key] for key in ("rounds", "speedup")}
+    return rows
+
+
+def _measure_few_rows(key: str, plan: Plan, workers: Workers) -> list[Row]:
+    (row,) = _also_with_huge_pages(partial(_time_few_rows, key), plan, workers)
+    return [row | workers.call("memory", few_rows.measure_memory, key, plan, **NO_HOARDING)]
+
+
+def _time_few_rows(key: str, plan: Plan) -> list[Row]:
+    return [with_speedup(few_rows.time_write(key, plan))]
 
 
 def _time_op(key: str, dtype: str, plan: Plan) -> list[Row]:
@@ -62,8 +83,9 @@ def _time_op(key: str, dtype: str, plan: Plan) -> list[Row]:
 
 
 def _time_reused_output(name: str, rows: int, width: int, dtype: str, plan: Plan) -> list[Row]:
-    make = Maker(getattr(torch, dtype), plan.device, 64 if plan.quick else 1)
-    table, count = make.normal(make.table(rows), width), make.batch(8192)
+    make = plan.maker(dtype)
+    width, count = make.width(width), make.batch(8192)
+    table = make.normal(make.table(rows), width)
     index, out = torch.randint(len(table), (count,), device=plan.device), make.zeros(count, width)
     source = table.index_select(0, index)
     on_fault = "defer" if plan.device.type == "cuda" else plan.on_fault
@@ -80,4 +102,5 @@ def _time_reused_output(name: str, rows: int, width: int, dtype: str, plan: Plan
     if not torch.equal(out, source):
         raise WrongResultError("safeops differs from stock")
     labels = {"op": "index_select", "case": name, "dtype": dtype, "phase": "forward"}
+    labels["shapes"] = {"values": list(table.shape), "index": [count]}
     return [with_speedup(labels | compare(calls, plan.device, plan.rounds(Rounds(21, 21))))]

@@ -9,15 +9,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_REDUCTIONS = {"sum": "sum", "mean": "sum", "mul": "prod", "min": "amin", "max": "amax"}
+
 
 def _scatter_sum(src: Tensor, index: Tensor, dim: int, dim_size: int) -> Tensor:
     return src.new_zeros(dim_size, src.shape[1]).scatter_add_(dim, index[:, None].expand_as(src), src)
 
 
-def _scatter(src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str) -> Tensor:
-    empty = src.new_full((dim_size, src.shape[1]), 1 if reduce == "mul" else 0)
-    name = "prod" if reduce == "mul" else f"a{reduce}"
-    return empty.scatter_reduce_(dim, index[:, None].expand_as(src), src, name, include_self=reduce == "mul")
+def _scatter(
+    src: Tensor, index: Tensor, dim: int, out: Tensor | None = None, dim_size: int = 0, reduce: str = "sum"
+) -> Tensor:
+    if out is None and reduce in ("sum", "mean"):
+        return (_scatter_sum if reduce == "sum" else _scatter_mean)(src, index, dim, dim_size)
+    include_self = out is not None or reduce == "mul"
+    if out is None:
+        out = src.new_full((dim_size, src.shape[1]), 1 if reduce == "mul" else 0)
+    out.scatter_reduce_(dim, index[:, None].expand_as(src), src, _REDUCTIONS[reduce], include_self=include_self)
+    if reduce == "mean":
+        out[index] /= index.bincount()[index, None]  # only the rows that are named
+    return out
+
+
+def _scatter_max(src: Tensor, index: Tensor, dim: int, dim_size: int) -> tuple[Tensor, Tensor]:
+    """The first of equal values takes the gradient, as in torch-scatter."""
+    terms, count, expanded = src.detach(), len(src), index[:, None].expand_as(src)
+    largest = _scatter(terms, index, dim, dim_size=dim_size, reduce="max")
+    candidates = torch.arange(count, device=src.device)[:, None].where(terms == largest.index_select(dim, index), count)
+    places = candidates.new_full(largest.shape, count).scatter_reduce_(dim, expanded, candidates, "amin")
+    if src.requires_grad:
+        largest = src.gather(dim, places.clamp(max=count - 1)).masked_fill(places == count, 0)
+    return largest, places
 
 
 def _scatter_mean(src: Tensor, index: Tensor, dim: int, dim_size: int) -> Tensor:
@@ -49,6 +70,7 @@ STOCK = SimpleNamespace(
         scatter_add=_scatter_sum,
         scatter_mul=partial(_scatter, reduce="mul"),
         scatter_mean=_scatter_mean,
+        scatter_max=_scatter_max,
         scatter_softmax=_scatter_softmax,
     ),
 )

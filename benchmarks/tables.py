@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from benchmarks import few_rows, launches
 from benchmarks.contenders import CONTENDERS
+from benchmarks.launch_calls import STOCK_VERSIONS
 from benchmarks.limits import GROWTH
-from benchmarks.targets import geometric_means, speedup
+from benchmarks.targets import geometric_means, speedup, with_huge_pages
 from benchmarks.timing import Row, device_seconds
 from benchmarks.tiny import DEPTH, GUARD_MODES, OWN_MODES
 
-_GROUP_TITLES = {"core": "Workloads from models", "family": "The other ops", "in-place": "In-place ops"}
+_GROUP_TITLES = {
+    "core": "Workloads from models",
+    "family": "The other ops",
+    "by group": "More functions of torch-scatter",
+    "in-place": "In-place ops",
+    few_rows.GROUP: f"In-place writes of {few_rows.COUNT} rows",
+}
 _LABELS = ("Op", "Case", "Dtype", "Phase")
+TARGET_HEADER = ("Section", "Target", "Goal", "Measured", "With huge pages", "Verdict", "Cases that reach the goal")
 
 
 def markdown(report: Row) -> str:
@@ -22,7 +31,49 @@ def markdown(report: Row) -> str:
 def heading(report: Row) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     quick = " A quick run: the sizes are small, and the figures mean nothing." if report["quick"] else ""
-    return f'{report["hardware"]}; {versions}. `on_fault="{report["on_fault"]}"`.{quick}'
+    shapes = "" if report["shapes_seed"] is None else f" Sizes are perturbed with `--shapes {report['shapes_seed']}`."
+    return f'{report["hardware"]}; {versions}. `on_fault="{report["on_fault"]}"`.{quick}{shapes}'
+
+
+def results(report: Row) -> dict[str, str | None]:
+    """Every title in order, with its tables if they were measured."""
+    cases, reused = (_with_true_shapes(report, key) for key in ("cases", "reused"))
+    parts: list[tuple[str, list[Row], Callable[[list[Row]], str]]] = [
+        *(
+            (title, [row for row in cases if row["group"] == group], _few_rows if group == few_rows.GROUP else _group)
+            for group, title in _GROUP_TITLES.items()
+        ),
+        ("Wide rows into reused memory", reused, _speeds),
+        ("Launches on a GPU", report["launches"], _launches),
+        (f"At {GROWTH} times the size", report["scaling"], _scaling),
+        ("With every index bad", report["faults"], _faults),
+        ("Peak memory", report["memory"], _memory),
+        ("Tiny calls: 64 ids x 16", report["tiny"], _tiny),
+        ("Whole training steps", report["steps"], _steps),
+        ("A distilgpt2 training step", report["distilgpt2"], _steps),
+        ("A training step that is bound by launches", report["launch_bound"], _steps),
+        ("Token-by-token generation under the guard", report["generation"], _guarded),
+        ("A compiled GPT-2 training step under the guard", report["compiled"], _guarded),
+        ("Data loaders under the guard", report["loaders"], _guarded),
+    ]
+    return {title: render(rows) if rows else None for title, rows, render in parts}
+
+
+def target_cells(row: Row) -> list[str]:
+    def figure(value: float, digits: str) -> str:
+        return str(value) if row.get("is_count") else f"{value:{digits}}x"
+
+    goal = f"≤ {figure(row['at_most'], 'g')}" if "at_most" in row else f"≥ {figure(row['at_least'], 'g')}"
+    low, high = (figure(end, ".2f") for end in row["range"])
+    return [
+        row["section"],
+        row["target"],
+        goal,
+        figure(row["measured"], ".3f"),
+        figure(row["with_huge_pages"], ".3f") if "with_huge_pages" in row else "",
+        "met" if row["met"] else "**missed**",
+        f"{row['cases_met']} of {row['cases']}, from {low} to {high}",
+    ]
 
 
 def _blocks(report: Row) -> Iterator[str]:
@@ -31,34 +82,23 @@ def _blocks(report: Row) -> Iterator[str]:
         "Times are medians, and ± is half the range between the quartiles. "
         "A speed is stock's time over that contender's, so higher is better."
     )
-    for group, mean in report["geometric_means"].items():
-        yield f"## {_GROUP_TITLES[group]}\n\nGeometric mean: **{mean:.2f}x**."
-        yield _speeds([row for row in report["cases"] if row["group"] == group])
-    for key, title, render in [
-        ("small_pages", "Without huge pages", _small_pages),
-        ("reused", "Wide rows into reused memory", _speeds),
-        ("scaling", f"At {GROWTH} times the size", _scaling),
-        ("faults", "With every index bad", _faults),
-        ("memory", "Peak memory", _memory),
-        ("tiny", "Tiny calls: 64 ids x 16", _tiny),
-        ("steps", "Whole training steps", _steps),
-        ("distilgpt2", "A distilgpt2 training step", _steps),
-        ("launch_bound", "A training step that is bound by launches", _steps),
-        ("generation", "Token-by-token generation under the guard", _guarded),
-        ("compiled", "A compiled GPT-2 training step under the guard", _guarded),
-        ("loaders", "Data loaders under the guard", _guarded),
-        ("targets", "Targets", _targets),
-    ]:
-        if report[key]:
-            yield f"## {title}\n\n{render(report[key])}"
-    left_out = [
-        f"{row['op']} {row['case']}, {row['dtype']}, {row['phase']}: {name}: {why}"
-        for row in report["cases"]
-        for name, why in row["skipped"].items()
-    ]
-    for title, lines in [("Not measured", report["skipped"] + left_out), ("Failed", report["failures"])]:
+    yield from (f"## {title}\n\n{text}" for title, text in results(report).items() if text)
+    if report["targets"]:
+        yield f"## Targets\n\n{_targets(report['targets'])}"
+    for title, lines in [("Not measured", report["skipped"]), ("Failed", report["failures"])]:
         if lines:
             yield f"## {title}\n\n" + "\n".join(f"- {line}" for line in lines)
+
+
+def _with_true_shapes(report: Row, key: str) -> list[Row]:
+    """A case is named after its usual sizes."""
+    if report["shapes_seed"] is None:
+        return report[key]
+
+    def shapes(row: Row) -> str:
+        return ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in row["shapes"].items())
+
+    return [row | {"case": f"{row['case']} (here {shapes(row)})"} for row in report[key]]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -80,25 +120,68 @@ def _labels(row: Row) -> list[str]:
     return [f"`{row['op']}`", row["case"], row["dtype"], row["phase"]]
 
 
-def _speeds(rows: list[Row]) -> str:
-    on_gpu = "kernel_seconds" in rows[0]
+def _group(rows: list[Row]) -> str:
+    means = [mean for each in (rows, with_huge_pages(rows)) for mean in geometric_means(each).values()]
+    repeated = f", and **{means[1]:.2f}x** when stock has huge pages" if len(means) > 1 else ""
+    left_out = "".join(
+        f"\n- `{row['op']}` {row['case']}, {row['dtype']}, {row['phase']}: {name}: {why}"
+        for row in rows
+        for name, why in row["skipped"].items()
+    )
+    text = f"Geometric mean, with each op weighted equally: **{means[0]:.2f}x**{repeated}.\n\n{_speeds(rows)}"
+    return f"{text}\n\nThese rivals were left out:\n{left_out}" if left_out else text
+
+
+def _speeds(rows: list[Row], more: dict[str, Callable[[Row], str]] | None = None) -> str:
+    """`more` has further columns."""
+    on_gpu, is_repeated, more = "kernel_seconds" in rows[0], "huge_pages" in rows[0], more or {}
     others = [name for name in list(CONTENDERS)[2:] if any(name in row["seconds"] for row in rows)]
+
+    def wall(row: Row) -> list[str]:
+        return [_time(row, "stock", ""), _time(row, "safeops", ""), f"{row['speedup']:.2f}x"]
 
     def cells(row: Row) -> list[str]:
         seconds = device_seconds(row)
         ours = [_time(row, "stock"), _time(row, "safeops"), f"**{speedup(row):.2f}x**"]
-        wall = [_time(row, "stock", ""), _time(row, "safeops", ""), f"{row['speedup']:.2f}x"] if on_gpu else []
+        again = wall(row) if on_gpu else wall(row["huge_pages"]) if is_repeated else []
         rivals = [f"{seconds['stock'] / seconds[name]:.2f}x" if name in seconds else "" for name in others]
-        return [*_labels(row), *ours, *wall, *rivals]
+        return [*_labels(row), *ours, *again, *rivals, *(cell(row) for cell in more.values())]
 
-    times = ["Stock", "Ours", "Speed"]
-    header = [f"{name}, {clock}" for clock in ("kernel", "wall") for name in times] if on_gpu else times
-    return _table([*_LABELS, *header, *others], map(cells, rows))
+    suffixes = [", kernel", ", wall"] if on_gpu else ["", ", huge pages"] if is_repeated else [""]
+    header = [name + suffix for suffix in suffixes for name in ("Stock", "Ours", "Speed")]
+    return _table([*_LABELS, *header, *others, *more], map(cells, rows))
 
 
-def _small_pages(rows: list[Row]) -> str:
-    means = "; ".join(f"{_GROUP_TITLES[group].lower()} **{x:.2f}x**" for group, x in geometric_means(rows).items())
-    return f"With `SAFEOPS_HUGE_PAGES=0`. Geometric means: {means}.\n\n{_speeds(rows)}"
+def _few_rows(rows: list[Row]) -> str:
+    more = {
+        "Our time grows": lambda row: f"{row['growth']:.1f}x",
+        "Stock's memory": lambda row: _mebibytes(row["peak_bytes"]["stock"]),
+        "Our memory": lambda row: _mebibytes(row["peak_bytes"]["safeops"]),
+    }
+    note = f"Growth is from a table with 1/{few_rows.TABLE_GROWTH} of the rows, and memory is the call's peak."
+    return f"{note}\n\n{_speeds(rows, more)}"
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB"
+
+
+def _launches(rows: list[Row]) -> str:
+    modes = list(launches.ALLOWED_WAITS)
+
+    def counts(row: Row, mode: str) -> str:
+        text = f"{len(row[mode]['launches'])} / {row[mode]['memsets']} / {row[mode]['waits']}"
+        return text if launches.is_within_limits(row, mode) else f"**{text}**"
+
+    def cells(row: Row) -> list[str]:
+        labels = [f"`{row['op']}`", row["case"], row["phase"], str(len(row["stock"]))]
+        names = " ".join(name.removesuffix("_kernel") for name in row["raise"]["launches"])
+        return [*labels, *(counts(row, mode) for mode in modes), names]
+
+    note = f"Counted in the simulator, and not on a GPU. Stock is {STOCK_VERSIONS}. "
+    note += "Ours are launches / memsets / waits, in bold where they miss a target."
+    header = ["Op", "Case", "Phase", "Stock", *(f'`"{mode}"`' for mode in modes), 'Our launches in `"raise"`']
+    return f"{note}\n\n{_table(header, map(cells, rows))}"
 
 
 def _scaling(rows: list[Row]) -> str:
@@ -117,7 +200,7 @@ def _faults(rows: list[Row]) -> str:
 def _memory(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         sizes = (row["peak_bytes"]["stock"], row["peak_bytes"]["safeops"], row["allowed_bytes"])
-        return [*_labels(row), *(f"{size / 2**20:.1f} MiB" for size in sizes)]
+        return [*_labels(row), *map(_mebibytes, sizes)]
 
     return _table([*_LABELS, "Stock", "Ours", "Allowed"], map(cells, rows))
 
@@ -179,14 +262,8 @@ def _guarded(rows: list[Row]) -> str:
 
 
 def _targets(rows: list[Row]) -> str:
-    def cells(row: Row) -> list[str]:
-        goal = f"≤ {row['at_most']:g}x" if "at_most" in row else f"≥ {row['at_least']:g}x"
-        cases = f"{row['cases_met']} of {row['cases']}, from {row['range'][0]:.2f}x to {row['range'][1]:.2f}x"
-        return [row["target"], goal, f"{row['measured']:.3f}x", "met" if row["met"] else "**missed**", cases]
-
-    header = ["Target", "Goal", "Measured", "Verdict", "Cases that reach the goal"]
     note = "A figure over several cases is their geometric mean, unless it says worst. "
-    note += "In-place ops count in tiny calls only. "
+    note += "In a mean over families a case is one op. "
     note += "For generation, the compiled step and loaders a case is one start of the processes, "
     note += "and the figure is their median."
-    return f"{note}\n\n{_table(header, map(cells, rows))}"
+    return f"{note}\n\n{_table(TARGET_HEADER, map(target_cells, rows))}"

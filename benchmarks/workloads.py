@@ -32,7 +32,7 @@ class Workload:
     name: str
     build: Callable[[Maker], Inputs]
     # What the targets and the rivals pick their cases by. A "sample" stands for its kind where
-    # measuring every case would take too long: torch.compile, scaling, bad indices and memory.
+    # measuring every case would take too long: the slow rivals, scaling, bad indices and memory.
     tags: frozenset[str] = frozenset()
     group: str = "core"
     row_elements: int | None = None  # of a lookup
@@ -52,19 +52,21 @@ def _short(count: int) -> str:
 
 
 def _lookup(rows: int, width: int, spread: str, count: int, make: Maker) -> Inputs:
-    rows, count = make.table(rows), make.batch(count)
+    rows, width, count = make.table(rows), make.width(width), make.batch(count)
     index = ids(spread, rows, count)
     return Inputs(make.normal(rows, width), index, rows, lambda m, x, i: m.embedding(i, x), count * width)
 
 
 def _label_lookup(make: Maker) -> Inputs:
-    labels = label_map(151, 4 * make.grow, make.table(224))
-    return Inputs(make.normal(151, 64), labels, 151, lambda m, x, i: m.embedding(i, x), labels.numel() * 64)
+    classes, width = make.width(151), make.width(64)
+    labels = label_map(classes, 4 * make.grow, make.table(224))
+    run: Run = lambda m, x, i: m.embedding(i, x)  # noqa: E731
+    return Inputs(make.normal(classes, width), labels, classes, run, labels.numel() * width)
 
 
 def _bags(width: int, spread: str, make: Maker) -> Inputs:
-    rows = make.table(1_000_000)
-    bags = ids(spread, rows, make.batch(4096), 32)
+    rows, width = make.table(1_000_000), make.width(width)
+    bags = ids(spread, rows, make.batch(4096), make.width(32))
     run: Run = lambda m, x, i: m.embedding_bag(i, x, mode="sum")  # noqa: E731
     return Inputs(make.normal(rows, width), bags, rows, run, bags.numel() * width)
 
@@ -103,19 +105,20 @@ def _log_probabilities(run: Run, make: Maker) -> Inputs:
 
 
 def _patches(make: Maker) -> Inputs:
-    kept = permutations(make.batch(64), 196)[:, :49, None].contiguous()
-    run: Run = lambda m, x, i: m.gather(x, 1, i.expand(-1, -1, 768))  # noqa: E731
-    return Inputs(make.normal(len(kept), 196, 768), kept, 196, run, kept.numel() * 768)
+    patches, width = make.width(196), make.width(768)
+    kept = permutations(make.batch(64), patches)[:, : patches // 4, None].contiguous()
+    run: Run = lambda m, x, i: m.gather(x, 1, i.expand(-1, -1, width))  # noqa: E731
+    return Inputs(make.normal(len(kept), patches, width), kept, patches, run, kept.numel() * width)
 
 
 def _permutation(op: str, make: Maker) -> Inputs:
-    rows = make.batch(2048)
-    values, order, blank = make.normal(rows, 2048), permutations(rows, 2048), make.zeros(rows, 2048)
+    rows, width = make.batch(2048), make.width(2048)
+    values, order, blank = make.normal(rows, width), permutations(rows, width), make.zeros(rows, width)
     if op == "gather":
-        return Inputs(values, order, 2048, lambda m, x, i: m.gather(x, 1, i), values.numel())
+        return Inputs(values, order, width, lambda m, x, i: m.gather(x, 1, i), values.numel())
     if op == "scatter_":
-        return Inputs(values, order, 2048, lambda m, x, i: m.scatter_(blank, 1, i, x), destination=blank)
-    return Inputs(values, order, 2048, lambda m, x, i: m.scatter(blank.to(x.dtype), 1, i, x))
+        return Inputs(values, order, width, lambda m, x, i: m.scatter_(blank, 1, i, x), destination=blank)
+    return Inputs(values, order, width, lambda m, x, i: m.scatter(blank.to(x.dtype), 1, i, x))
 
 
 def _gathers() -> Iterator[Workload]:
@@ -143,18 +146,27 @@ _AGGREGATIONS: dict[str, Callable[[Any, Tensor, Tensor, Tensor], Tensor]] = {
     "scatter_reduce mean": lambda m, to, x, i: m.scatter_reduce(to, 0, _wide(i, x), x, "mean", include_self=False),
     "torch_scatter mean": lambda m, to, x, i: m.torch_scatter.scatter_mean(x, i, 0, dim_size=len(to)),
     "torch_scatter softmax": lambda m, to, x, i: m.torch_scatter.scatter_softmax(x, i, 0, dim_size=len(to)),
+    "torch_scatter max with positions": lambda m, to, x, i: m.torch_scatter.scatter_max(x, i, 0, dim_size=len(to))[0],
 }
 _EDGES = {1: 1_000_000, 8: 500_000, 64: 200_000, 100: 100_000}  # by width; a node has ten
+# The tags of the functions that are judged against torch-scatter and PyG.
+FUSED = ("scatter_softmax", "scatter_mean", "scatter_max")
+
+
+def _graph_sizes(width: int, make: Maker) -> tuple[int, int, int]:
+    """Nodes, edges and width."""
+    edges = make.batch(_EDGES[width])
+    return edges // make.width(10), edges, make.width(width)
 
 
 def _aggregation(how: str, width: int, order: str, *tags: str, sample: bool = False) -> Workload:
-    op, reduce = how.split()
+    op, reduce = how.split(maxsplit=1)
     aggregate = _AGGREGATIONS[how]
 
     def build(make: Maker) -> Inputs:
-        edges = make.batch(_EDGES[width])
-        nodes = edges // 10
-        values, targets, zeros = make.normal(edges, width), edge_targets(order, nodes, edges), make.zeros(nodes, width)
+        nodes, edges, columns = _graph_sizes(width, make)
+        values = (make.distinct if "scatter_max" in tags else make.normal)(edges, columns)
+        targets, zeros = edge_targets(order, nodes, edges), make.zeros(nodes, columns)
         if op.endswith("_"):
             return Inputs(values, targets, nodes, lambda m, x, i: aggregate(m, zeros, x, i), destination=zeros)
         return Inputs(values, targets, nodes, lambda m, x, i: aggregate(m, zeros.to(x.dtype), x, i))
@@ -164,21 +176,20 @@ def _aggregation(how: str, width: int, order: str, *tags: str, sample: bool = Fa
 
 
 def _messages(op: str, make: Maker) -> Inputs:
-    edges = make.batch(_EDGES[64])
-    nodes = edges // 10
+    nodes, edges, width = _graph_sizes(64, make)
     run: Run = lambda m, x, i: m.gather(x, 0, _wide(i, x)) if op == "gather" else m.index_select(x, 0, i)  # noqa: E731
-    return Inputs(make.normal(nodes, 64), edge_targets("unsorted", nodes, edges), nodes, run, edges * 64)
+    return Inputs(make.normal(nodes, width), edge_targets("unsorted", nodes, edges), nodes, run, edges * width)
 
 
 def _graphs() -> Iterator[Workload]:
     shapes = [*product(_EDGES, ("unsorted", "sorted")), (8, "hot node"), (64, "hot node")]
-    for how, tag in [
+    for how, *tags in [
         ("scatter_add sum", "graph sum"),
-        ("torch_scatter mean", "graph sum"),
+        ("torch_scatter mean", "graph sum", "mean", "scatter_mean"),
         ("scatter_reduce max", "graph max"),
     ]:
         for width, order in shapes:
-            yield _aggregation(how, width, order, tag, sample=(width, order) == (64, "unsorted") and "mean" not in how)
+            yield _aggregation(how, width, order, *tags, sample=(width, order) == (64, "unsorted"))
     yield _aggregation("index_add sum", 64, "unsorted", "graph sum")
     name = "200k edges x 64 from 20k nodes"
     yield Workload("index_select", name, partial(_messages, "index_select"), row_elements=64)
@@ -195,11 +206,11 @@ def _deterministic() -> Iterator[Workload]:
 
 
 def _half_the_rows(op: str, make: Maker) -> Inputs:
-    rows = make.batch(50_000)
-    chosen, table = torch.randperm(rows)[: rows // 2], make.normal(rows, 256)
+    rows, width = make.batch(50_000), make.width(256)
+    chosen, table = torch.randperm(rows)[: rows // 2], make.normal(rows, width)
     if op == "index_fill":
         return Inputs(table, chosen, rows, lambda m, x, i: m.index_fill(x, 0, i, 1.5))
-    source = make.normal(len(chosen), 256)
+    source = make.normal(len(chosen), width)
     if op == "index_copy":
         return Inputs(source, chosen, rows, lambda m, x, i: m.index_copy(table.to(x.dtype), 0, i, x))
     if op == "index_copy_":
@@ -208,12 +219,13 @@ def _half_the_rows(op: str, make: Maker) -> Inputs:
 
 
 def _one_hot(make: Maker) -> Inputs:
-    labels = label_map(21, 4 * make.grow, make.table(224))
-    return Inputs(make.zeros(0), labels, 21, lambda m, x, i: m.one_hot(i, 21))
+    classes = make.width(21)
+    labels = label_map(classes, 4 * make.grow, make.table(224))
+    return Inputs(make.zeros(0), labels, classes, lambda m, x, i: m.one_hot(i, classes))
 
 
 def _check_finite(make: Maker) -> Inputs:
-    values = make.normal(make.batch(50_000), 256)
+    values = make.normal(make.batch(50_000), make.width(256))
     return Inputs(values, torch.zeros(0, dtype=torch.int64), 0, lambda m, x, i: m.check_finite(x))
 
 
@@ -223,9 +235,9 @@ def _check_range(make: Maker) -> Inputs:
 
 
 def _family() -> Iterator[Workload]:
-    yield _aggregation("scatter_reduce mean", 64, "unsorted")
+    yield _aggregation("scatter_reduce mean", 64, "unsorted", "mean")
     yield _aggregation("index_put sum", 64, "unsorted")
-    yield _aggregation("torch_scatter softmax", 8, "unsorted")
+    yield _aggregation("torch_scatter softmax", 8, "unsorted", "scatter_softmax", sample=True)
     for op in ("index_copy", "index_fill"):
         yield Workload(op, "half the rows of 50000x256", partial(_half_the_rows, op))
     pick = partial(_log_probabilities, lambda m, x, i: m.take_along_dim(x, i[:, None], 1))
@@ -237,6 +249,13 @@ def _family() -> Iterator[Workload]:
     yield Workload("one_hot", "4x224x224 labels, 21 classes", _one_hot, _tags("integers"))
     yield Workload("check_finite", "50000x256", _check_finite, _tags("check"))
     yield Workload("check_range", "8M ids", _check_range, _tags("check", "integers"))
+
+
+def _by_group() -> Iterator[Workload]:
+    for width, order in [(1, "unsorted"), (8, "sorted"), (64, "unsorted")]:
+        yield _aggregation("torch_scatter softmax", width, order, "scatter_softmax")
+    for width, order in [(1, "unsorted"), (8, "unsorted"), (64, "unsorted"), (64, "sorted")]:
+        yield _aggregation("torch_scatter max with positions", width, order, "scatter_max")
 
 
 def _in_place() -> Iterator[Workload]:
@@ -251,6 +270,7 @@ def _in_place() -> Iterator[Workload]:
 _GROUPS = {
     "core": [*_lookups(), *_gathers(), *_graphs(), *_deterministic()],  # from real models
     "family": _family(),  # a row for every other op
+    "by group": _by_group(),  # apart, because stock has no such op
     "in-place": _in_place(),  # apart, because in "raise" they scan before they write
 }
 WORKLOADS = {case.key: replace(case, group=group) for group, cases in _GROUPS.items() for case in cases}
