@@ -55,6 +55,7 @@ def time_write(key: str, plan: Plan) -> Row:
     if not plan.is_repeat:
         _verify(write, large, calls["safeops"])
         calls[_SMALL] = _calls(write, small, plan)["safeops"]
+    _warm_up(calls)
     row = compare(calls, plan.device, plan.rounds())
     if not plan.is_repeat:
         row["growth"] = device_seconds(row)["safeops"] / device_seconds(row)[_SMALL]
@@ -67,7 +68,9 @@ def measure_memory(key: str, plan: Plan) -> Row:
     """The allowance owes nothing to stock's peak, since stock's mean counts over the whole table."""
     write, make = WRITES[key], plan.maker(plan.dtypes[0])
     inputs = _some_rows(make, _tables(write.layout, make)[0])
-    peaks = {name: peak_bytes(timed, plan.device) for name, timed in _calls(write, inputs, plan).items()}
+    calls = _calls(write, inputs, plan)
+    _warm_up(calls)
+    peaks = {name: peak_bytes(timed, plan.device) for name, timed in calls.items()}
     return {"peak_bytes": peaks, "allowed_bytes": BYTES_PER_INDEX * inputs.rows.numel() + SLACK_BYTES}
 
 
@@ -104,13 +107,14 @@ def _inputs(table: Tensor, ids: Tensor, rows: Tensor) -> SimpleNamespace:
 
 
 def _calls(write: Write, inputs: SimpleNamespace, plan: Plan) -> dict[str, Timed]:
-    """Each has run once."""
     checks = partial(safeops.options, on_fault=plan.on_fault, finite="all")
-    calls = {"stock": Timed(write.bind(STOCK, inputs)), "safeops": Timed(write.bind(safeops, inputs), checks)}
+    return {"stock": Timed(write.bind(STOCK, inputs)), "safeops": Timed(write.bind(safeops, inputs), checks)}
+
+
+def _warm_up(calls: dict[str, Timed]) -> None:
     for timed in calls.values():
         with timed.scope():
             timed.call()
-    return calls
 
 
 def _verify(write: Write, inputs: SimpleNamespace, ours: Timed) -> None:

@@ -7,6 +7,7 @@ calls on them never reach it: the profiler sees those, and unlike a dispatch mod
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -40,7 +41,8 @@ _ATEN_LAUNCHES = {
 
 def launches(plan: Plan, workers: Workers) -> Iterator[Task]:
     for call in LAUNCH_CALLS.values():
-        if plan.wants(call.op.partition(".")[0], call.key.removeprefix(call.op.partition(".")[0]).lstrip(". ")):
+        op, _, function = call.op.partition(".")
+        if plan.wants(op, f"{function} {call.case}".strip()):
             yield Task(call.key, partial(count_call, call))
 
 
@@ -55,7 +57,8 @@ def count_call(call: LaunchCall) -> list[Row]:
         phase: {"op": call.op, "case": call.case, "phase": phase, "stock": launched.split(), "size_waits": 0}
         for phase, launched in stock.items()
     }
-    rows["forward"]["size_waits"] = call.size_waits
+    for phase in rows.keys() - {"backward"}:
+        rows[phase]["size_waits"] = call.size_waits
     with simulator().installed():
         for mode in ALLOWED_WAITS:
             with safeops.options(on_fault=mode, finite="all"):
@@ -72,6 +75,7 @@ def count_call(call: LaunchCall) -> list[Row]:
 def count(call: Callable[[], Any]) -> tuple[Row, Any]:
     """What `call` queues on the installed simulator, and its result."""
     sim, functions = simulator(), ("cudaLaunchKernelEx", "cudaMemcpyAsync", "cudaMemsetAsync", *_WAITS)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     before = sim.counts(*functions)
     with sim.profiled() as own, profile() as recorded:
         result = call()

@@ -2,20 +2,25 @@
 
 import inspect
 import json
+import re
+import shutil
 import sys
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import safeops
-from benchmarks import cli, guarded, limits, speed, tables, targets, timing, tiny
+from benchmarks import cli, few_rows, guarded, limits, publishing, speed, tables, targets, timing, tiny
 from benchmarks.case import Case
+from benchmarks.contenders import RIVAL_MODULES, is_installed
 from benchmarks.inputs import edge_targets, ids
 from benchmarks.models import Decoder
 from benchmarks.plan import Plan, WrongResultError
 from benchmarks.stock import STOCK
 from benchmarks.verification import Reference
+from benchmarks.workers import Workers
 from benchmarks.workloads import WORKLOADS
 from tests.support import ROOT, STOCK_NAMES, on_another_thread, run_python, stock
 
@@ -40,23 +45,160 @@ def run(tmp_path, monkeypatch, set_threads):
 
 
 def test_every_op_is_timed_beside_its_rivals(run, tmp_path):
-    report = run("-s", "ops", "--dtype=bfloat16", "--markdown", tmp_path / "a.md", "--plot", tmp_path / "a.png")
+    flags = ["-s", "ops", "--dtype=bfloat16", "-k", "^(?!.*64 rows)", "-c", "copy", "-c", "finite-off"]
+    report = run(
+        *flags, "-c", "hand-checked", "--shapes=1", "--markdown", tmp_path / "a.md", "--plot", tmp_path / "a.png"
+    )
     assert {row["op"] for row in report["cases"]} >= {*STOCK_NAMES, "check_finite", "check_range", "torch_scatter"}
     assert {row["op"].endswith("_") == (row["group"] == "in-place") for row in report["cases"]} == {True}
     for row in report["cases"]:
         rivals = set() if "check" in row["tags"] else {"finite-off", "hand-checked"}
-        assert set(row["seconds"]) >= {"stock", "safeops", "copy", *rivals}, row
+        assert set(row["seconds"]) == {"stock", "safeops", "copy", *rivals}, row
         assert row["speedup"] == row["seconds"]["stock"] / row["seconds"]["safeops"]
+    assert (tmp_path / "a.md").read_text(encoding="utf-8").count(" (here values ") == len(report["cases"])
     assert (tmp_path / "a.md").read_text(encoding="utf-8").count("| bfloat16 |") == len(report["cases"])
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_the_other_sections(run):
-    sections = ("small-pages", "reused", "scaling", "faults", "memory")
-    report = run(*(f"-s{name}" for name in sections), "--dtype=float32", "-k", f"^{SUM}$", "-k", "768.*out=")
-    assert [len(report[cli.SECTIONS[name][0]]) for name in sections] == [2, 1, 1, 1, 2]
-    assert len(report["targets"]) == 4
+    sections = ("reused", "scaling", "faults", "memory")
+    report = run(*(f"-s{name}" for name in sections), "-cstock", "--dtype=float32", "-k", f"^{SUM}$", "-k", "768.*out=")
+    assert [len(report[name]) for name in sections] == [1, 1, 1, 2]
+    assert [verdict["section"] for verdict in report["targets"]] == list(sections)
+
+
+def test_each_figure_is_also_given_with_huge_pages(run, tmp_path):
+    patterns = ["-k", f"^{SUM}$", "-k", "^index_copy_ 64 rows.*strided"]
+    report = run(
+        "-s", "ops", "--dtype=float32", *patterns, "--markdown", tmp_path / "a.md", "--plot", tmp_path / "a.png"
+    )
+    assert [row["group"] for row in report["cases"]] == ["core", "core", "few rows"]
+    for row in report["cases"]:
+        seconds = row["huge_pages"]["seconds"]
+        assert row["huge_pages"]["speedup"] == seconds["stock"] / seconds["safeops"] != row["speedup"]
+    assert set(report["cases"][0]["seconds"]) >= {"copy", "finite-off", "hand-checked"}
+    assert report["cases"][2]["peak_bytes"].keys() == {"stock", "safeops"}
+    text = (tmp_path / "a.md").read_text(encoding="utf-8")
+    assert all(words in text for words in ("** when stock has huge pages", "Speed, huge pages", "Our memory"))
+
+
+def places_in_a_page(plan):
+    """Torch starts a large tensor on a page only when it asks for huge pages."""
+    places = {tensor.data_ptr() % 4096 for tensor in [torch.empty(2**20 + 100 * i) for i in range(4)]}
+    return [{"seconds": {}, "quartiles": {}, "rounds": 1, "speedup": places == {0}}]
+
+
+def test_only_the_second_process_has_torchs_huge_pages(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    with closing(Workers(CPU)) as workers:
+        (row,) = speed._also_with_huge_pages(places_in_a_page, Plan(), workers)
+    assert (row["speedup"], row["huge_pages"]["speedup"]) == (False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rival", RIVAL_MODULES)
+def test_a_rival_passes_verification(rival, run):
+    if not is_installed(rival):
+        pytest.skip(f"needs {rival}")
+    pattern = "4096 bags" if rival == "fbgemm" else "torch_scatter (mean|softmax|max with positions), .* x 8"
+    rows = run("-s", "ops", "-c", rival, "--dtype=float32", "-k", pattern)["cases"]
+    assert {(*row["seconds"], *row["skipped"]) for row in rows} == {("stock", "safeops", rival)}
+
+
+def test_a_seed_changes_every_cases_shape_and_repeats_itself():
+    def shapes(seed):
+        make = Plan(quick=True, shapes_seed=seed).maker("bfloat16")
+        built = (workload.build(make) for workload in WORKLOADS.values() if not workload.table_elements)
+        return [(inputs.values.shape, inputs.index.shape, inputs.limit) for inputs in built]
+
+    usual, other = shapes(None), shapes(1)
+    assert all(a != b for a, b in zip(usual, other, strict=True))
+    widths = [Plan(shapes_seed=seed).maker("float32").width(64) for seed in (1, *range(20))]
+    assert widths[0] == widths[2]
+    assert 44 < min(widths) < 56 < 72 < max(widths) < 84
+
+
+def test_every_in_place_op_writes_a_few_rows_of_each_layout():
+    plan, ops = Plan(quick=True), {}
+    for key, write in few_rows.WRITES.items():
+        ops.setdefault(write.layout, set()).add(few_rows.time_write(key, plan)["op"])
+    in_place = {name for name in safeops.__all__ if name.endswith("_")}
+    assert list(ops.values()) == [{*in_place, "torch_scatter"}] * 3
+    strides = [few_rows._tables(layout, plan.maker("float32"))[0].stride() for layout in ops]
+    assert strides == [(64, 1), (1, 7812), (128, 2)]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda table, *_: table,
+        lambda table, dim, ids, rows: table.index_copy_(dim, ids, rows * 1.001),
+        lambda table, *rest: table.zero_().index_copy_(*rest),
+    ],
+    ids=["no write", "slightly off", "other rows"],
+)
+def test_a_wrong_write_of_a_few_rows_is_not_timed(wrong, monkeypatch):
+    monkeypatch.setattr(safeops, "index_copy_", wrong)
+    with pytest.raises(WrongResultError, match="differs from stock"):
+        few_rows.time_write("index_copy_ 64 rows of 500000x64, contiguous", Plan(quick=True))
+
+
+@pytest.mark.simulator
+def test_the_table_of_launches(run, tmp_path):
+    report = run("-s", "launches", "--op=index_select", "--markdown", tmp_path / "a.md")
+    assert [row["phase"] for row in report["launches"]] == ["forward", "forward with gradients", "backward"]
+    assert [verdict["at_most"] for verdict in report["targets"]] == [1, 1, 1, 0]
+    assert re.search(r"forward +\| 1 +\| 1 / 0 / 1 \| 1 / 0 / 0 \|", (tmp_path / "a.md").read_text(encoding="utf-8"))
+
+
+@pytest.fixture
+def docs(tmp_path, monkeypatch):
+    monkeypatch.setattr(publishing, "DOCS", shutil.copytree(ROOT / "docs", tmp_path / "docs"))
+    return lambda: {path.name: path.read_bytes() for path in publishing.DOCS.iterdir()}
+
+
+@pytest.fixture
+def publish(run, tmp_path):
+    """Takes a short run for a whole one."""
+    report = run("-s", "ops", "-c", "stock", "--dtype=float32", "-k", f"^{SUM}$")
+
+    def publish(**changes):
+        path = tmp_path / "whole.json"
+        path.write_text(json.dumps(report | {"is_standard": True, "missing_rivals": [], "hardware": "Z80"} | changes))
+        run("--load", path, "--publish")
+
+    return publish
+
+
+def test_publishing_rewrites_only_what_was_measured(docs, publish):
+    before = docs()
+    publish()
+    after = docs()
+    assert {name for name in after if after[name] != before[name]} == {
+        "benchmark-results.md",
+        "performance.md",
+        "speed.png",
+    }
+    old, new = (pages["benchmark-results.md"].decode().split("\n## ") for pages in (before, after))
+    (changed,) = (b for a, b in zip(old, new, strict=True) if a != b)
+    assert changed.startswith("Workloads from models\n\nZ80; ")
+    assert changed.count("| float32 |") == 2
+    old, new = (pages["performance.md"].decode().splitlines() for pages in (before, after))
+    assert [line for line in old if not line.startswith("| ops |")] == [x for x in new if not x.startswith("| ops |")]
+    assert sum(line.startswith("| ops |") for line in new) == 5
+    publish()
+    assert docs() == after
+
+
+@pytest.mark.parametrize(
+    "change", [{"is_finished": False}, {"failures": ["wrong"]}, {"skipped": ["memory"]}, {"missing_rivals": ["pyg"]}]
+)
+def test_an_incomplete_run_is_not_published(change, docs, publish):
+    before = docs()
+    with pytest.raises(SystemExit):
+        publish(**change)
+    assert docs() == before
 
 
 def test_the_launch_bound_step(run):
@@ -225,6 +367,9 @@ def test_the_script_for_ops_alone(tmp_path):
         (["--rounds=0"], "at least 1"),
         (["--markdown=/no/such/folder/a.md"], "cannot write"),
         (["--plot=a.txt"], ".png or .svg"),
+        (["--publish"], "no flag but -s and --rounds"),
+        (["--load=/no/such/file.json"], "cannot read a report"),
+        ([f"--load={ROOT}/tests/stored/fault.json"], "not written by --json"),
     ],
 )
 def test_bad_flags_are_refused_before_any_work(flags, complaint, run, capsys):
@@ -255,7 +400,7 @@ def test_a_wrong_result_fails_the_run_and_is_not_timed(spoil, run, monkeypatch, 
 def test_an_in_place_op_that_does_nothing_is_wrong(run, monkeypatch):
     monkeypatch.setattr(safeops, "index_fill_", lambda destination, *_: destination)
     with pytest.raises(SystemExit, match="1"):
-        run("-s", "ops", "--op=index_fill_")
+        run("-s", "ops", "-k", "index_fill_ half")
 
 
 def test_being_more_exact_than_stock_is_right():
@@ -285,23 +430,57 @@ def test_peak_memory_sees_scratch_that_was_freed():
     assert peak == pytest.approx(2**26, rel=0.1)
 
 
-def row(speedup, *tags, group="core", phase="forward"):
-    return {"speedup": speedup, "tags": tags, "group": group, "phase": phase}
+def row(speedup, *tags, op="a", group="core", phase="forward", dtype="float32", rivals=None, **more):
+    labels = {"op": op, "tags": tags, "group": group, "phase": phase, "dtype": dtype}
+    return labels | {"speedup": speedup, "seconds": {"safeops": 1, **(rivals or {})}} | more
+
+
+def verdicts(**report):
+    return {verdict["target"]: verdict for verdict in targets.judge(cli._empty_report(Plan()) | report)}
 
 
 def test_verdicts():
-    rows = [row(8, "graph max"), row(2, "graph max"), row(1), row(0.5, group="family"), row(0.1, group="in-place")]
-    report = cli._empty_report(Plan()) | {"cases": rows, "faults": [{"cost": 1.5}, {"cost": 2.5}]}
-    assert [
-        (verdict["target"], round(verdict["measured"], 2), verdict["met"]) for verdict in targets.judge(report)
-    ] == [
-        ("Geometric mean, workloads from models", 2.52, True),
-        ("Geometric mean, with every other op", 1.68, False),
-        ("Worst case, workloads from models", 1, True),
-        ("Worst case, with every other op", 0.5, False),
+    rows = [row(8, "graph max"), row(2, "graph max"), row(9, op="b"), row(0.25, op="c", group="family")]
+    rows += [row(0.1, "graph max", group="in-place"), row(100, group="by group")]
+    judged = verdicts(cases=rows, faults=[{"cost": 1.5}, {"cost": 2.5}])
+    assert [(name, round(verdict["measured"], 2), verdict["met"]) for name, verdict in judged.items()] == [
+        ("Mean over families, workloads from models", 6, True),
+        ("Mean over families, with every other op", 2.08, False),
+        ("Worst case, workloads from models", 2, True),
+        ("Worst case, any op", 0.1, False),
         ("Graph max", 4, False),
         ("Time with every index bad, worst", 2.5, False),
     ]
+
+
+def test_verdicts_with_huge_pages():
+    judged = verdicts(cases=[row(4, huge_pages={"speedup": 1}), row(4, op="b", huge_pages={"speedup": 4})])
+    mean = judged["Mean over families, workloads from models, when stock has huge pages"]
+    assert (mean["measured"], mean["at_least"], mean["met"]) == (pytest.approx(2), 2.3, False)
+    assert judged["Worst case, any op"].items() >= {"measured": 4, "with_huge_pages": 1}.items()
+
+
+def test_verdicts_against_rivals_and_on_a_few_rows():
+    memory = {"peak_bytes": {"safeops": 3}, "allowed_bytes": 2}
+    rows = [
+        row(1, "scatter_max", rivals={"torch-scatter": 8, "pyg": 2}),
+        row(1, "scatter_max", rivals={"torch-scatter": 8, "pyg": 50}),
+        row(1, "scatter_max", rivals={"pyg": 1000}),
+        row(1, "bags", rivals={"fbgemm": 0.9}),
+        row(1.4, "mean", dtype="bfloat16", phase="backward"),
+        row(1, "mean", phase="backward"),
+        row(0.5, group="few rows", growth=90, **memory),
+    ]
+    expected = {
+        "scatter_max, forward, over the faster of torch-scatter and PyG": (4, True),
+        "Bags, forward, over FBGEMM": (0.9, False),
+        "bfloat16 mean, backward, worst": (1.4, False),
+        "Worst case, any op": (0.5, False),
+        "Time to write 64 rows in place, into 100 times the table, worst": (90, False),
+        "Peak memory to write 64 rows in place, over its allowance, worst": (1.5, False),
+    }
+    judged = verdicts(cases=rows)
+    assert {name: (round(judged[name]["measured"], 2), judged[name]["met"]) for name in expected} == expected
 
 
 def test_verdicts_on_host_time():
