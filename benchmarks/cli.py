@@ -211,9 +211,13 @@ def _plan(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Pla
         parser.error("--plot draws the ops section, which is not selected")
     if (arguments.plot or arguments.publish) and importlib.util.find_spec("matplotlib") is None:
         parser.error("--plot and --publish need matplotlib")
-    for name in RIVAL_MODULES:
-        if name in (arguments.contender or ()) and not is_installed(name):
-            parser.error(f"the contender {name} is not installed")
+    publishes_ops = arguments.publish and not arguments.load and "ops" in (arguments.section or SECTIONS)
+    for name, module in RIVAL_MODULES.items():
+        if name in (arguments.contender or ()) or (publishes_ops and is_installed(name)):
+            try:
+                importlib.import_module(module)
+            except (ImportError, OSError) as error:  # the second from a build for another torch
+                parser.error(f"the contender {name} cannot be imported: {error}")
     return Plan(
         device,
         tuple(dict.fromkeys(arguments.dtype or Plan.dtypes)),

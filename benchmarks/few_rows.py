@@ -18,7 +18,7 @@ from benchmarks.inputs import Maker
 from benchmarks.limits import BYTES_PER_INDEX, SLACK_BYTES, peak_bytes
 from benchmarks.plan import Plan, WrongResultError
 from benchmarks.stock import STOCK
-from benchmarks.timing import Row, Timed, compare, device_seconds
+from benchmarks.timing import Rounds, Row, Timed, compare, device_seconds
 from benchmarks.verification import Reference, wider
 
 GROUP = "few rows"
@@ -56,7 +56,7 @@ def time_write(key: str, plan: Plan) -> Row:
         _verify(write, large, calls["safeops"])
         calls[_SMALL] = _calls(write, small, plan)["safeops"]
     _warm_up(calls)
-    row = compare(calls, plan.device, plan.rounds())
+    row = compare(calls, plan.device, plan.rounds(Rounds(most=15, seconds=0.04, slow_seconds=0.1)))
     if not plan.is_repeat:
         row["growth"] = device_seconds(row)["safeops"] / device_seconds(row)[_SMALL]
     labels = {"op": write.op, "case": write.name, "dtype": plan.dtypes[0], "phase": "forward"}

@@ -122,15 +122,16 @@ def _write(
     backward: str,
     **keywords: Any,
 ) -> Iterator[LaunchCall]:
-    yield LaunchCall(op, case, arguments, f"copy {forward}", backward, keywords)
+    copies = "copy copy" if op == "scatter_reduce" else "copy"  # it copies its input, and then its helper does
+    yield LaunchCall(op, case, arguments, f"{copies} {forward}", backward, keywords)
     yield LaunchCall(f"{op}_", case, arguments, forward, None, keywords)
 
 
 def _reductions() -> Iterator[LaunchCall]:
     extreme = "gather eq copy eq copy copy scatter_add div eq mul gather eq mul"
     product = (
-        "eq copy masked_fill copy scatter_reduce mul div eq fill copy copy scatter_add gather eq and copy masked_fill "
-        "copy scatter_reduce copy masked_fill mul gather div mul gather where"
+        "eq copy masked_fill copy copy scatter_reduce mul div eq fill copy copy scatter_add gather eq and "
+        "copy masked_fill copy copy scatter_reduce copy masked_fill mul gather div mul gather where"
     )
     mean = "fill fill copy scatter_add eq masked_fill div gather gather div"
     for reduce, after, backward in [
@@ -184,7 +185,7 @@ def _writes() -> Iterator[LaunchCall]:
 
 
 _EXTREME = "fill fill scatter eq masked_fill scatter_arg"
-_EXTREME_BACKWARD = "fill scatter"
+_EXTREME_BACKWARD = "fill fill scatter"  # the first is a gradient of zeros for the positions
 
 
 def _by_group() -> Iterator[LaunchCall]:
@@ -212,7 +213,7 @@ def _by_group() -> Iterator[LaunchCall]:
         (
             "logsumexp",
             "fill fill scatter scatter_arg gather sub isnan masked_fill exp fill scatter_add add log add nan_to_num",
-            "abs ne eq mul mul div gather mul copy masked_fill neg fill scatter_add add fill scatter add",
+            "abs ne eq mul mul div gather mul copy masked_fill neg fill scatter_add add fill fill scatter add",
         ),
         (
             "std",

@@ -77,7 +77,7 @@ def _time_op(key: str, dtype: str, plan: Plan) -> list[Row]:
         case.skipped = {}
         with case.mode():
             calls = case.verified_calls(names_for(case.workload, dtype, plan), phase)
-            times = compare(calls, plan.device, plan.rounds())
+            times = compare(calls, plan.device, plan.rounds(Rounds(slow_seconds=0.2)))
         rows.append(with_speedup(case.row(phase) | times | {"skipped": case.skipped}))
     return rows
 

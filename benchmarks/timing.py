@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -34,14 +35,16 @@ class Rounds:
     least: int = 5
     most: int = 21
     seconds: float = 0.1
+    slow_seconds: float = math.inf  # once each has had this long, three rounds will do
 
 
 def take_turns(samplers: Mapping[str, Callable[[], float]], rounds: Rounds) -> dict[str, list[float]]:
     names = list(samplers)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    deadline = time.perf_counter() + rounds.seconds * len(names)
+    start = time.perf_counter()
     for turn in range(rounds.most):
-        if turn >= rounds.least and time.perf_counter() > deadline:
+        each = (time.perf_counter() - start) / len(names)
+        if (turn >= rounds.least and each > rounds.seconds) or (turn >= 3 and each > rounds.slow_seconds):
             break
         # Back and forth, so that nobody always inherits the same neighbour's cache and heap.
         for name in reversed(names) if turn % 2 else names:

@@ -425,6 +425,14 @@ def test_contenders_take_turns():
     assert (row["seconds"], row["quartiles"]["b"]) == ({"a": 4, "b": 3}, [2.5, 4.5])
 
 
+@pytest.mark.parametrize(("seconds", "rounds"), [(0.001, 21), (0.015, 7), (0.03, 5), (0.1, 3), (9, 3)])
+def test_slow_calls_take_fewer_rounds(seconds, rounds, monkeypatch):
+    calls = []
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(calls) * seconds))
+    timing.take_turns(dict.fromkeys("ab", lambda: calls.append(1)), timing.Rounds(slow_seconds=0.2))
+    assert len(calls) == 2 * rounds
+
+
 def test_peak_memory_sees_scratch_that_was_freed():
     peak = limits.peak_bytes(timing.Timed(lambda: torch.ones(2**26, dtype=torch.uint8).max()), CPU)
     assert peak == pytest.approx(2**26, rel=0.1)
