@@ -98,6 +98,7 @@ def _inputs(table: Tensor, ids: Tensor, rows: Tensor) -> SimpleNamespace:
     return SimpleNamespace(
         table=table,
         ids=ids,
+        sorted_ids=ids.sort().values,
         grid=ids[:, None].expand_as(rows),
         pairs=(ids[:, None], torch.arange(table.shape[1], device=table.device)),
         rows=rows,
@@ -121,8 +122,9 @@ def _verify(write: Write, inputs: SimpleNamespace, ours: Timed) -> None:
     table, ids, rows = inputs.table, inputs.ids, inputs.rows
     table[ids] = before = torch.randn_like(rows)
     expected = write.bind(STOCK, _inputs(table.clone(), ids, rows))()
-    dtype, places = wider(table.dtype), torch.arange(len(ids), device=ids.device)
-    reference = Reference(expected[ids], write.bind(STOCK, _inputs(before.to(dtype), places, rows.to(dtype))))
+    dtype, places = wider(table.dtype), ids.argsort().argsort()
+    compact = _inputs(before[ids.argsort()].to(dtype), places, rows.to(dtype))  # those rows alone, in their order
+    reference = Reference(expected[ids], lambda: write.bind(STOCK, compact)()[places])
     with ours.scope():
         ours.call()
     expected[ids] = table[ids]
@@ -156,6 +158,7 @@ def _writes() -> Iterator[Write]:
             return t.signs if reduce == "mul" else t.rows, t.ids, 0, t.table
 
         yield Write("torch_scatter.scatter", f"{reduce}, out=", by_group, {"reduce": reduce})
+    yield Write("torch_scatter.segment_coo", "segment_coo sum, out=", lambda t: (t.rows, t.sorted_ids, t.table))
 
 
 WRITES = {

@@ -226,4 +226,31 @@ def _by_group() -> Iterator[LaunchCall]:
     yield LaunchCall("torch_scatter.scatter_sum", "out=", by_index, "scatter_add", keywords={"out": lambda t: t.table})
 
 
-LAUNCH_CALLS = {call.key: call for calls in (_lookups, _writes, _reductions, _by_group) for call in calls()}
+def _segments() -> Iterator[LaunchCall]:
+    for reduce, forward, backward in [
+        ("sum", "segment_csr", "gather_csr"),
+        ("mean", "segment_csr", "gather_csr sub copy gather_csr div"),
+        ("max", "fill segment_csr", _EXTREME_BACKWARD),
+    ]:
+        keywords = {"reduce": reduce}
+        yield LaunchCall(
+            "torch_scatter.segment_csr", reduce, lambda t: (t.rows, t.pointers), forward, backward, keywords
+        )
+    for reduce, forward, backward in [
+        ("sum", "fill fill segment_coo", "gather_coo"),
+        ("mean", "fill fill fill segment_coo segment_coo lt masked_fill div", "gather_coo gather_coo div"),
+        ("max", "fill fill fill segment_coo eq masked_fill segment_coo_arg", _EXTREME_BACKWARD),
+    ]:
+        keywords = {"reduce": reduce, "dim_size": ROWS}
+        yield LaunchCall(
+            "torch_scatter.segment_coo", reduce, lambda t: (t.rows, t.sorted_ids), forward, backward, keywords
+        )
+    yield LaunchCall(
+        "torch_scatter.gather_csr", "", lambda t: (t.table, t.pointers), "gather_csr", "segment_csr", size_waits=1
+    )
+    yield LaunchCall(
+        "torch_scatter.gather_coo", "", lambda t: (t.table, t.sorted_ids), "gather_coo", "fill segment_coo"
+    )
+
+
+LAUNCH_CALLS = {call.key: call for calls in (_lookups, _writes, _reductions, _by_group, _segments) for call in calls()}

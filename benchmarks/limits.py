@@ -31,19 +31,20 @@ def scaling(plan: Plan, workers: Workers) -> Iterator[Task]:
 
 
 def bad_indices(plan: Plan, workers: Workers) -> Iterator[Task]:
-    return _on_samples(_time_bad_indices, replace(plan, dtypes=plan.dtypes[:1]))
+    # Bad offsets break other rules than a bound, so their faults are not one count of all.
+    return _on_samples(_time_bad_indices, replace(plan, dtypes=plan.dtypes[:1]), without="csr")
 
 
 def memory(plan: Plan, workers: Workers) -> Iterator[Task]:
     return _on_samples(partial(workers.call, "memory", _measure_memory, **NO_HOARDING), plan)
 
 
-def _on_samples(measure: Callable[[str, str, Plan], list[Row]], plan: Plan) -> Iterator[Task]:
+def _on_samples(measure: Callable[[str, str, Plan], list[Row]], plan: Plan, without: str = "check") -> Iterator[Task]:
     """One case of each kind, or with a pattern whatever it names."""
     if plan.device.type == "cuda":
         plan = replace(plan, on_fault="defer")  # so that events see the kernels alone
     for workload, dtype in selected(plan):
-        if "sample" in workload.tags or (plan.patterns and "check" not in workload.tags):
+        if "sample" in workload.tags or (plan.patterns and workload.tags.isdisjoint(("check", without))):
             yield Task(f"{workload.key}, {dtype}", partial(measure, workload.key, dtype, plan))
 
 

@@ -48,6 +48,21 @@ def _scatter_mean(src: Tensor, index: Tensor, dim: int, dim_size: int) -> Tensor
     return sums / counts.clamp(min=1).to(src.dtype)[:, None]
 
 
+def _segment_coo(
+    src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int = 0, reduce: str = "sum"
+) -> Tensor:
+    if reduce == "max" and src.requires_grad:
+        return _scatter_max(src, index, 0, dim_size)[0]
+    return _scatter(src, index, 0, out, dim_size, reduce)
+
+
+def _segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> Tensor:
+    if reduce == "max":  # stock's own shares a tie's gradient, and gives an empty segment -inf
+        index = torch.repeat_interleave(indptr.diff(), output_size=len(src))
+        return _segment_coo(src, index, dim_size=len(indptr) - 1, reduce=reduce)
+    return torch.segment_reduce(src, reduce, offsets=indptr, unsafe=True, initial=0)
+
+
 def _scatter_softmax(src: Tensor, index: Tensor, dim: int, dim_size: int) -> Tensor:
     zeros, expanded = src.new_zeros(dim_size, src.shape[1]), index[:, None].expand_as(src)
     largest = zeros.scatter_reduce(dim, expanded, src.detach(), "amax", include_self=False)
@@ -72,5 +87,9 @@ STOCK = SimpleNamespace(
         scatter_mean=_scatter_mean,
         scatter_max=_scatter_max,
         scatter_softmax=_scatter_softmax,
+        segment_coo=_segment_coo,
+        segment_csr=_segment_csr,
+        gather_coo=lambda src, index: src.index_select(0, index),
+        gather_csr=lambda src, indptr: src.repeat_interleave(indptr.diff(), 0),
     ),
 )

@@ -251,11 +251,35 @@ def _family() -> Iterator[Workload]:
     yield Workload("check_range", "8M ids", _check_range, _tags("check", "integers"))
 
 
+def _segments(function: str, reduce: str, width: int, make: Maker) -> Inputs:
+    nodes, edges, width = _graph_sizes(width, make)
+    index, limit = edge_targets("sorted", nodes, edges), nodes
+    if function.endswith("csr"):
+        index, limit = torch.searchsorted(index, torch.arange(nodes + 1)), edges + 1
+    keywords = {"segment_coo": {"dim_size": nodes, "reduce": reduce}, "segment_csr": {"reduce": reduce}}.get(
+        function, {}
+    )
+    run: Run = lambda m, x, i: getattr(m.torch_scatter, function)(x, i, **keywords)  # noqa: E731
+    if reduce:
+        return Inputs(make.normal(edges, width), index, limit, run)
+    return Inputs(make.normal(nodes, width), index, limit, run, edges * width)
+
+
 def _by_group() -> Iterator[Workload]:
     for width, order in [(1, "unsorted"), (8, "sorted"), (64, "unsorted")]:
         yield _aggregation("torch_scatter softmax", width, order, "scatter_softmax")
     for width, order in [(1, "unsorted"), (8, "unsorted"), (64, "unsorted"), (64, "sorted")]:
         yield _aggregation("torch_scatter max with positions", width, order, "scatter_max")
+    for layout in ("csr", "coo"):
+        for kind, reduce, width in [
+            ("segment", "sum", 64),
+            ("segment", "mean", 8),
+            ("segment", "max", 8),
+            ("gather", "", 64),
+        ]:
+            name = f"{kind}_{layout} {reduce}".strip() + f", {_short(_EDGES[width])} edges x {width}"
+            build = partial(_segments, f"{kind}_{layout}", reduce, width)
+            yield Workload("torch_scatter", name, build, _tags("graph", layout))
 
 
 def _in_place() -> Iterator[Workload]:
