@@ -16,7 +16,7 @@ from build_support.torches import Torch
 
 SANITIZED = ROOT / "build" / "sanitized"
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-_COPIED = ["pyproject.toml", "scripts/gpu-check", "csrc/**/*.*", "tests/**/*.*"]
+_COPIED = ["pyproject.toml", "pytest_safeops.py", "scripts/gpu-check", "csrc/**/*.*", "tests/**/*.*"]
 _COPIED += [f"{name}/**/*.py" for name in ("benchmarks", "build_support", "safeops")]
 
 

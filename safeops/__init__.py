@@ -1,4 +1,7 @@
-"""Drop-in PyTorch indexing ops that say which index or value was wrong, and leave the GPU usable."""
+"""Drop-in PyTorch indexing ops that say which index or value was wrong, and leave the GPU usable.
+
+PYTEST_DONT_REWRITE: pytest would otherwise warn wherever this was imported before its plugin.
+"""
 
 try:
     from safeops import _native  # noqa: F401  (first, since it explains a missing torch or extension)
@@ -10,12 +13,12 @@ except Exception as _error:
         raise SystemExit(_info.main(failure=_error)) from None
     raise
 
-from safeops import nn, parallel, torch_scatter
+from safeops import _notebook, _run, nn, parallel, torch_scatter
 from safeops._convert import convert, revert
 from safeops._faults import at_exit as _at_exit
 from safeops._faults import host as _host
 from safeops._faults import optimizers as _optimizers
-from safeops._faults.blocks import check, collect, configure, options
+from safeops._faults.blocks import check, collect, configure, get_options, options
 from safeops._faults.errors import (
     CallSite,
     InvalidValueError,
@@ -27,7 +30,7 @@ from safeops._faults.errors import (
     SafeOpsWarning,
 )
 from safeops._faults.pending_faults import fault_counts
-from safeops._guard import guard
+from safeops._guard import disable, enable, guard
 from safeops._ops import primitives as _primitives
 from safeops._ops.embedding import embedding, embedding_bag
 from safeops._ops.gather import gather, index_select, take_along_dim
@@ -57,10 +60,13 @@ __all__ = [
     "configure",
     "convert",
     "cross_entropy",
+    "disable",
     "embedding",
     "embedding_bag",
+    "enable",
     "fault_counts",
     "gather",
+    "get_options",
     "guard",
     "index_add",
     "index_add_",
@@ -89,7 +95,14 @@ __all__ = [
     "watch",
 ]
 
-_host.install()
-_at_exit.install()
-_optimizers.install()
-_primitives.register_rules()
+# IPython looks for these two.
+load_ipython_extension = _notebook.load
+unload_ipython_extension = _notebook.unload
+
+if "_is_installed" not in globals():  # `%reload_ext` runs this file again
+    _is_installed = True
+    _host.install()
+    _at_exit.install()
+    _optimizers.install()
+    _primitives.register_rules()
+    _run.guard_if_asked()

@@ -24,7 +24,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         "run",
         help="run a program with stock torch's indexing ops checked",
         description="Runs an unchanged program, and its Python child processes, under safeops.guard().",
-        usage="safeops run [options] (script.py | -m module) [args ...]",
+        usage="safeops run [options] (script.py | -m module | command) [args ...]",
         allow_abbrev=False,
     )
     run.add_argument("--on-fault", choices=("raise", "defer", "warn"), help="when a fault is raised (default: raise)")
@@ -35,7 +35,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     run.add_argument("--save-to", type=_folder, metavar="DIR", help="keep each fault in a file there, with its batch")
     run.add_argument("--eager", action="store_true", help="turn torch.compile off, for the few calls that it hides")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, help="the script, or a command such as pytest, and its arguments"
+    )
     return parser, run
 
 
@@ -58,8 +60,8 @@ def main() -> None:
     elif arguments.command == "build":  # importing the package has done it
         print(importlib.import_module("safeops._info").describe_binding())
     else:
-        if not (arguments.module or arguments.script):
-            run_parser.error("name a script, or a module with -m")
+        if not arguments.module and arguments.script in ([], ["--"]):
+            run_parser.error("name a script or a command, or a module with -m")
         # From argv itself, because argparse drops a "--" that is the program's own.
         program = _from_dash_m() if arguments.module else _script_and_arguments(arguments.script)
         options = {name: value for name in ("on_fault", "finite", "save_to") if (value := getattr(arguments, name))}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import re
 import sys
 import threading
@@ -119,21 +120,51 @@ def in_backward() -> bool:
 ENGINE_CALL: CodeType = torch.autograd.graph._engine_run_backward.__code__
 
 
+_BackwardWrapper = Callable[[Callable[[], Any], Any], Any]
+
+
+class _Engine:
+    """One patch serves every wrapper, since threads add and remove theirs in any order."""
+
+    def __init__(self) -> None:
+        self.wrappers: dict[object, _BackwardWrapper] = {}
+        self.lock = threading.RLock()
+        self.stock: Any = None  # while it is patched
+
+    def run(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(self.stock or torch.autograd.graph._engine_run_backward, roots, *args, **kwargs)
+        for wrapper in dict.fromkeys(list(self.wrappers.values())):
+            run = functools.partial(wrapper, run, roots)
+        return run()
+
+    def update_patch(self) -> None:
+        autograd: Any = torch.autograd
+        with self.lock:
+            if self.wrappers and self.stock is None:
+                self.stock, autograd._engine_run_backward = autograd._engine_run_backward, self.run
+            elif not self.wrappers and autograd._engine_run_backward == self.run:
+                autograd._engine_run_backward, self.stock = self.stock, None
+
+
+_engine = _Engine()
+if hasattr(os, "register_at_fork"):  # another thread may hold the lock
+    os.register_at_fork(after_in_child=lambda: setattr(_engine, "lock", threading.RLock()))
+
+
 @contextlib.contextmanager
-def around_backward(wrapper: Callable[[Callable[[], Any], Any], Any]) -> Iterator[None]:
-    """`backward` and `grad` then call `wrapper` with what runs the engine, and with the tensors that it starts from."""
-    autograd: Any = torch.autograd
-    run = autograd._engine_run_backward
+def around_backward(wrapper: _BackwardWrapper) -> Iterator[None]:
+    """`backward` and `grad` then call `wrapper` with what runs the engine, and with the tensors that it starts from.
 
-    def wrapped(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(functools.partial(run, roots, *args, **kwargs), roots)
-
-    autograd._engine_run_backward = wrapped
+    One that several blocks have given is called once.
+    """
+    block = object()
     try:
+        _engine.wrappers[block] = wrapper
+        _engine.update_patch()
         yield
     finally:
-        if autograd._engine_run_backward is wrapped:
-            autograd._engine_run_backward = run
+        _engine.wrappers.pop(block, None)
+        _engine.update_patch()
 
 
 def running_node() -> Any:
@@ -206,6 +237,17 @@ def hidden_from_dynamo(function: _F) -> _F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def passed_over_by_dynamo(function: _F) -> _F:
+    """The same for this frame alone: what it calls is compiled as if it were not there."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+passed_over_by_dynamo(_Engine.run)
 
 
 def name_as_written(function: str) -> str:

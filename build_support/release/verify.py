@@ -37,7 +37,7 @@ def check_file(wheel: Path, label: str, torches: list[str]) -> None:
         )
     sources = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("safeops/**/*.py")} | {"safeops/py.typed"}
     sources |= {f"{package.FOLDER}/{path.relative_to(ROOT)}" for path in package.binding_sources()}
-    sources.add(f"{package.FOLDER}/{package.MANIFEST}")
+    sources |= {f"{package.FOLDER}/{package.MANIFEST}", "pytest_safeops.py"}
     if missing := sorted(sources - names):
         raise ReleaseError(f"the wheel lacks {', '.join(missing)}")
 

@@ -5,7 +5,7 @@
 
 #include "core/gpu.h"
 #include "core/thread_pool.h"
-#include "runtime/options.h"
+#include "runtime/scopes.h"
 #include "runtime/text.h"
 
 namespace safeops::runtime {
@@ -31,6 +31,8 @@ class Host {
   // The running call's line and module, as JSON. `traced` is what a compiler noted of them. The answer may come from
   // a cache if there is a `table_size`, which stands for the module's shapes.
   virtual Text locate(const Text& traced, std::optional<int64_t> table_size) = 0;
+  // The innermost open one of this thread or task, or else of the backward that it is running.
+  virtual ScopePtr current_scope() = 0;
   // Throws if the destination is kRaise.
   virtual void deliver(const Report& report) = 0;
   // Some device has set its host flag.

@@ -13,6 +13,7 @@ struct Unawaited {
   Stream stream;
   int slot;
   std::vector<std::pair<Site, std::string>> launches;  // by context, with their operands
+  Destination destination{Destination::kRaise};
 };
 
 thread_local Unawaited* unawaited = nullptr;
@@ -48,6 +49,15 @@ Slot borrowed_slot(const Stream& stream, const Launch& launch) {
   return {Slot::kBorrowed, unawaited->slot, unawaited->launches.size() - 1, launch.is_in_place};
 }
 
+// For a scope that found no slot free. Its fault is read at once, and goes where it would have gone later.
+Slot slot_for_one_launch(const Stream& stream, const Launch& launch, const Destination& destination) {
+  raise_if_faulted();
+  Slot slot = borrowed_slot(stream, launch);
+  slot.is_conditional = false;
+  unawaited->destination = destination;
+  return slot;
+}
+
 void launch_on_gpu(Job& job, const Launch& launch, Destination destination, const Stream& stream) {
   const Gpu& gpu = *accelerator().gpu;
   if (unawaited && (unawaited->stream.device != stream.device || unawaited->stream.handle != stream.handle)) {
@@ -61,10 +71,14 @@ void launch_on_gpu(Job& job, const Launch& launch, Destination destination, cons
   char* const workspace = bytes > 0 ? launch.workspace(bytes) : nullptr;
 
   Slot slot;
+  bool waits_now = false;
   if (checks ? is_raised : unawaited && launch.is_in_place) {
     slot = borrowed_slot(stream, launch);
   } else if (checks) {
-    slot = assign_slot(destination, describe(launch.site, job.problem.rule.size), launch.operands(), is_captured);
+    const std::optional<Slot> own =
+        assign_slot(destination, describe(launch.site, job.problem.rule.size), launch.operands(), is_captured);
+    waits_now = !own;
+    slot = own ? *own : slot_for_one_launch(stream, launch, destination);
   }
   slot.sequence_number = next_sequence_number();  // a call site's slot serves many launches
   try {
@@ -74,6 +88,7 @@ void launch_on_gpu(Job& job, const Launch& launch, Destination destination, cons
     if (const std::unique_ptr<Unawaited> launches{std::exchange(unawaited, nullptr)}) wait_for(*launches);
     throw;
   }
+  if (waits_now) return raise_if_faulted();
   // After the launch, so that a wait on another thread cannot clear it early.
   if (destination.kind == Destination::kDefer) set_may_hold_deferred_faults(true);
 }
@@ -100,7 +115,7 @@ void raise_if_faulted() {
   if (!fault) return;
   fault->repeats = 0;  // the later launches of this same call
   auto& [site, operands] = launches->launches.at(fault->context);
-  deliver(*fault, {Destination::kRaise}, site, std::move(operands));
+  deliver(*fault, launches->destination, site, std::move(operands));
 }
 
 bool is_capturing(int device) {
@@ -157,9 +172,10 @@ bool drain(bool only_flagged, std::vector<Report>& reports) {
     on_device(device, [&](const Stream& stream) { is_capturing |= gpu.is_capturing(stream); });
   }
   if (is_capturing) return false;
+  const ScopePtr reader = owned_scope();
   for (const int device : gpu.deferring_devices(only_flagged)) {
     on_device(device, [&](const Stream& stream) {
-      for (const Fault& fault : gpu.drain(stream)) reports.push_back(identify(fault));
+      for (const Fault& fault : gpu.drain(stream)) reports.push_back(identify(fault, reader.get()));
     });
   }
   return true;

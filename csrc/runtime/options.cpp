@@ -22,19 +22,56 @@ std::atomic<OnFault> merged_on_fault{OnFault::kRaise};
 std::atomic<FiniteMode> merged_finite{FiniteMode::kAuto};
 std::atomic<int> collect_depth{0};
 
+OnFault as_default(OnFault on_fault) { return on_fault == OnFault::kRaiseByKeyword ? OnFault::kRaise : on_fault; }
+
 template <class Change>
 void change_options(const Change& change) {
   const std::lock_guard lock(fork_safe_mutex<Block>());
   change();
   Options merged = defaults;
   for (const Block& block : blocks) merged = block.options.over(merged);
-  merged_on_fault = *merged.on_fault;
+  merged_on_fault = as_default(*merged.on_fault);
   merged_finite = *merged.finite;
+}
+
+[[gnu::noinline]] Options options_of_scope(Options of_process) {
+  const ScopePtr innermost = owned_scope();
+  Options options;
+  for (const Scope* scope = innermost.get(); scope; scope = scope->parent.get()) {
+    if (scope->is_open) options = options.over(scope->options);
+  }
+  options = options.over(of_process);
+  return {as_default(*options.on_fault), options.finite};
+}
+
+// A task does not share the collect() of the one that started it, once it has a block of its own.
+bool collects(const Scope* scope) {
+  for (; scope; scope = scope->is_nested ? scope->parent.get() : nullptr) {
+    if (scope->is_open && scope->collects) return true;
+  }
+  return false;
+}
+
+// Of kind kCollect, or else only with the scope that takes the fault.
+Destination nearest_collector(const Scope* scope) {
+  if (scope) return {collects(scope) ? Destination::kCollect : Destination::kDefer, 0, scope->id};
+  const int depth = collect_depth;
+  return {depth > 0 ? Destination::kCollect : Destination::kDefer, depth};
+}
+
+Destination nearest_collector(OnFault on_fault, Finder finder) {
+  if (finder == Finder::kGraph) return {Destination::kDefer};
+  if (on_fault != OnFault::kRaiseByKeyword || finder != Finder::kCall) return nearest_collector(owned_scope().get());
+  const ScopePtr scope = current_scope();
+  return scope ? nearest_collector(scope.get()) : Destination{Destination::kDefer};
 }
 
 }  // namespace
 
-Options options_in_force() { return {merged_on_fault.load(), merged_finite.load()}; }
+Options options_in_force() {
+  const Options of_process{merged_on_fault.load(), merged_finite.load()};
+  return is_any_scope_owned() ? options_of_scope(of_process) : of_process;
+}
 
 void configure(const Options& options) {
   change_options([&] { defaults = options.over(defaults); });
@@ -58,19 +95,20 @@ Interception& interception() {
 
 Destination destination_for(OnFault on_fault, Finder finder) {
   constexpr Destination kRaised{Destination::kRaise};
-  const int depth = finder == Finder::kGraph ? 0 : collect_depth.load();
-  if (finder == Finder::kCall && ((on_fault == OnFault::kRaise && depth == 0) || interception().must_raise)) {
-    return kRaised;
-  }
-  if (on_fault == OnFault::kWarn && depth == 0) return {Destination::kWarn};
+  const bool says_raise = as_default(on_fault) == OnFault::kRaise;
+  if (finder == Finder::kCall && says_raise && collect_depth == 0 && !is_any_scope_owned()) return kRaised;
+  const Destination nearest = nearest_collector(on_fault, finder);
+  const bool is_collected = nearest.kind == Destination::kCollect;
+  if (finder == Finder::kCall && ((says_raise && !is_collected) || interception().must_raise)) return kRaised;
+  if (on_fault == OnFault::kWarn && !is_collected) return {Destination::kWarn, 0, nearest.scope};
   const Deferral deferral = host().prepare_to_defer();
-  if (finder == Finder::kCall && deferral < (depth > 0 ? Deferral::kToBlocks : Deferral::kAllowed)) return kRaised;
-  return {depth > 0 ? Destination::kCollect : Destination::kDefer, depth};
+  if (finder == Finder::kCall && deferral < (is_collected ? Deferral::kToBlocks : Deferral::kAllowed)) return kRaised;
+  return nearest;
 }
 
-Destination destination_of_replay(const Destination& captured) {
-  const int depth = collect_depth;
-  return depth > 0 ? Destination{Destination::kCollect, depth} : captured;
+Destination destination_of_replay(const Destination& captured, const Scope* reader) {
+  const Destination nearest = nearest_collector(reader);
+  return nearest.kind == Destination::kCollect ? nearest : Destination{captured.kind, 0, nearest.scope};
 }
 
 }  // namespace safeops::runtime

@@ -9,9 +9,12 @@
 
 namespace safeops::runtime {
 
-enum class OnFault : uint8_t { kRaise, kDefer, kWarn };
+// A call whose own keyword says "raise" is left alone by another thread's collect(). Options in force never say so.
+enum class OnFault : uint8_t { kRaise, kDefer, kWarn, kRaiseByKeyword };
 enum class FiniteMode : uint8_t { kAuto, kAll, kNan, kOff };
-inline constexpr std::string_view kOnFaultNames[] = {"raise", "defer", "warn"};
+inline constexpr std::string_view kOnFaultChoices[] = {"raise", "defer", "warn"};
+// As a call's argument, and so in a traced graph.
+inline constexpr std::string_view kOnFaultNames[] = {"raise_by_default", "defer", "warn", "raise"};
 inline constexpr std::string_view kFiniteNames[] = {"auto", "all", "nan", "off"};
 
 struct Options {
@@ -23,9 +26,9 @@ struct Options {
   }
 };
 
-// These are process-wide, because backward, recomputation and replicas run on other threads.
-// Every field of the result is set.
+// Those of the current scope, over the process's. Every field of the result is set.
 SAFEOPS_API Options options_in_force();
+// The rest are process-wide.
 SAFEOPS_API void configure(const Options& defaults);
 SAFEOPS_API void enter_block(uintptr_t block, const Options& options);
 // Threads may leave blocks in any order, and a block that was never entered is ignored.
@@ -44,7 +47,8 @@ struct Destination {
   enum Kind { kDefer, kWarn, kCollect, kRaise };
 
   Kind kind;
-  int collect_depth = 0;  // of the block that takes it
+  int collect_depth = 0;  // of the process-wide block that takes it
+  uint64_t scope = 0;     // or the id of the Scope that does
 };
 
 // Whether the finder of a fault is able to raise it.
@@ -55,7 +59,8 @@ enum class Finder {
 };
 
 SAFEOPS_API Destination destination_for(OnFault on_fault, Finder finder = Finder::kCall);
-// A replay's fault goes to the collect() block that is open when it is read.
-Destination destination_of_replay(const Destination& captured);
+// A replay's fault goes to the collect() block that is open when it is read, and to the scope of its `reader`.
+struct Scope;
+Destination destination_of_replay(const Destination& captured, const Scope* reader);
 
 }  // namespace safeops::runtime

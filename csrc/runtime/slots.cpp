@@ -1,8 +1,10 @@
 #include "runtime/slots.h"
 
 #include <algorithm>
+#include <deque>
 #include <list>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "runtime/fork_safe_mutex.h"
 
@@ -27,33 +29,41 @@ class SlotTable {
  public:
   explicit SlotTable(const SlotLimits& limits) : limits_(limits) {}
 
-  Slot assign(const Destination& destination, std::string key, size_t site_end, bool is_captured) {
+  std::optional<Slot> assign(const Destination& destination, std::string key, size_t site_end, bool is_captured) {
     auto& index = is_captured ? captured_index_ : recent_index_;
     std::list<Context>& contexts = is_captured ? captured_ : recent_;
     if (const auto known = index.find(key); known != index.end()) {
       contexts.splice(contexts.begin(), contexts, known->second);
       return known->second->slot;
     }
-    if (!is_captured && recent_.size() >= limits_.contexts) {
-      recent_index_.erase(recent_.back().key);
-      recent_.pop_back();
-    }
     // A graph counts its replays in its slot, so it shares that with no other launch.
     const int number = number_for(is_captured ? key : key.substr(0, site_end), destination);
+    if (number < kSharedSlots && destination.scope != 0) return std::nullopt;
+    if (!is_captured && recent_.size() >= limits_.contexts) forget(std::prev(recent_.end()));
     const Slot slot{is_captured ? Slot::kCaptured : Slot::kDeferred, number, ++serial_ << kSlotBits | number};
     latest_[number] = {key.substr(0, site_end), destination, slot};
     contexts.push_front({std::move(key), destination, slot});
     index.emplace(contexts.front().key, contexts.begin());
+    if (destination.scope != 0) loans_[destination.scope].contexts.insert(contexts.front().key);
     return slot;
   }
 
-  Report identify(const Fault& fault) {
+  void release(uint64_t scope) {
+    const auto loan = loans_.find(scope);
+    if (loan == loans_.end()) return;
+    const auto& keys = loan->second.contexts;
+    while (!keys.empty()) forget(recent_index_.at(*keys.begin()));
+    for (const auto& [owner, number] : loan->second.numbers) returned_.push_back(number);
+    loans_.erase(loan);
+  }
+
+  Report identify(const Fault& fault, const Scope* reader) {
     for (const std::list<Context>* contexts : {&captured_, &recent_}) {
       const auto is_it = [&](const Context& context) { return context.slot.context == fault.context; };
       const auto found = std::find_if(contexts->begin(), contexts->end(), is_it);
       if (found == contexts->end()) continue;
       Report report = found->report(fault);
-      if (contexts == &captured_) report.destination = destination_of_replay(report.destination);
+      if (contexts == &captured_) report.destination = destination_of_replay(report.destination, reader);
       return report;
     }
     return latest_.at(fault.context % (1 << kSlotBits)).report(fault);
@@ -63,11 +73,31 @@ class SlotTable {
   bool has_graphs() const { return !captured_.empty(); }
 
  private:
+  // What a scope holds until it closes.
+  struct Loan {
+    std::unordered_map<std::string, int> numbers;
+    std::unordered_set<std::string_view> contexts;
+  };
+
   int number_for(const std::string& owner, const Destination& destination) {
-    if (const auto known = numbers_.find(owner); known != numbers_.end()) return known->second;
-    const int next = kSharedSlots + static_cast<int>(numbers_.size());
-    if (next < limits_.slots) return numbers_[owner] = next;
+    const bool is_lent = destination.scope != 0;
+    auto& numbers = is_lent ? loans_[destination.scope].numbers : numbers_;
+    if (const auto known = numbers.find(owner); known != numbers.end()) return known->second;
+    if (is_lent && !returned_.empty()) {
+      const int number = numbers[owner] = returned_.front();
+      return returned_.pop_front(), number;
+    }
+    // A burst of requests leaves half of the pool to the rest of the program.
+    const int next = kSharedSlots + static_cast<int>(numbers_.size()) + lent_;
+    if (next < limits_.slots && !(is_lent && lent_ >= limits_.slots / 2))
+      return lent_ += is_lent, numbers[owner] = next;
     return std::min<int>(destination.kind, Destination::kCollect);
+  }
+
+  void forget(std::list<Context>::iterator context) {
+    if (const uint64_t scope = context->destination.scope) loans_.at(scope).contexts.erase(context->key);
+    recent_index_.erase(context->key);
+    recent_.erase(context);
   }
 
   SlotLimits limits_;
@@ -76,7 +106,10 @@ class SlotTable {
   std::list<Context> captured_;  // for good: a graph can be replayed at any time
   std::unordered_map<std::string_view, std::list<Context>::iterator> recent_index_, captured_index_;
   std::unordered_map<std::string, int> numbers_;
-  std::unordered_map<int, Context> latest_;  // by slot, without operands
+  std::unordered_map<int, Context> latest_;   // by slot, without operands
+  std::unordered_map<uint64_t, Loan> loans_;  // by scope
+  std::deque<int> returned_;
+  int lent_ = 0;  // slots that scopes hold or have returned
 };
 
 SlotTable& table = *new SlotTable({});  // never freed: a daemon thread may use it during exit
@@ -84,9 +117,10 @@ std::atomic<bool> launches_defer{false}, replays_defer{false};
 
 }  // namespace
 
-Slot assign_slot(const Destination& destination, const std::string& site, const std::string& operands,
-                 bool is_captured) {
-  std::string key = json::array(int{destination.kind}, destination.collect_depth);
+std::optional<Slot> assign_slot(const Destination& destination, const std::string& site, const std::string& operands,
+                                bool is_captured) {
+  std::string key =
+      json::array(int{destination.kind}, destination.collect_depth, static_cast<int64_t>(destination.scope));
   key.reserve(key.size() + site.size() + operands.size() + 2);
   ((key += '\n') += site) += '\n';
   const size_t site_end = key.size();
@@ -96,9 +130,14 @@ Slot assign_slot(const Destination& destination, const std::string& site, const 
   return table.assign(destination, std::move(key), site_end, is_captured);
 }
 
-Report identify(const Fault& fault) {
+Report identify(const Fault& fault, const Scope* reader) {
   const std::lock_guard lock(fork_safe_mutex<SlotTable>());
-  return table.identify(fault);
+  return table.identify(fault, reader);
+}
+
+void release_slots(uint64_t scope) {
+  const std::lock_guard lock(fork_safe_mutex<SlotTable>());
+  table.release(scope);
 }
 
 void reset_slots(const SlotLimits& limits) {

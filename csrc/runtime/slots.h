@@ -16,10 +16,13 @@ struct SlotLimits {
 // Sites past the size of the pool share these, one for each kind of destination.
 inline constexpr int kSharedSlots = Destination::kCollect + 1;
 
-Slot assign_slot(const Destination& destination, const std::string& site, const std::string& operands,
-                 bool is_captured);
+// A scope never shares a slot, or its fault could become another's repeat. So it may get none.
+std::optional<Slot> assign_slot(const Destination& destination, const std::string& site, const std::string& operands,
+                                bool is_captured);
 // `fault` was read from a slot that assign_slot gave.
-Report identify(const Fault& fault);
+Report identify(const Fault& fault, const Scope* reader);
+// Once the scope has closed, and its faults have been read.
+SAFEOPS_API void release_slots(uint64_t scope);
 
 // Forgets every launch, as a forked child must.
 SAFEOPS_API void reset_slots(const SlotLimits& limits);

@@ -62,6 +62,7 @@ BackwardNode::Variables BackwardNode::Derivative::operator()(const Tensor& grad,
 }
 
 BackwardNode::Variables BackwardNode::apply(Variables&& grads) {
+  const runtime::InScopeOfForward in_scope(scope_);
   const std::lock_guard lock(mutex_);
   return derivative_(grads[0], needed(), unpack(), shape_);
 }

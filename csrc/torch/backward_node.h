@@ -44,6 +44,7 @@ class BackwardNode final : public torch::autograd::Node {
   Tensors unpack();
 
   Derivative derivative_;
+  runtime::ScopePtr scope_ = runtime::owned_scope();
   Shape shape_;
   std::vector<torch::autograd::SavedVariable> saved_;
   std::optional<size_t> output_among_saved_;

@@ -2,6 +2,8 @@
 // Exported programs store it, so new fields need defaults, and old ones never change.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "torch/check_config.h"
 #include "torch/indexing.h"
 
@@ -29,6 +31,8 @@ Tensor without_transforms(const Tensor& tensor);
 Tensor index_into_shards(const Tensor& index, const Tensor& table, int64_t dim);
 // "embedding" or "embedding_bag" if that function of torch.nn.functional is running, and its ids as they were passed.
 std::pair<Text, Tensor> running_lookup(const Tensor& ids);
+// Runs `intercept`, and lets Python add the error of `stock` to a fault that it raises.
+void quoting_stock(const std::string& op, c10::function_ref<void()> intercept, c10::function_ref<void()> stock);
 // For watch(): whether this thread has ever run Python, and where it is now, as JSON.
 bool knows_this_thread();
 Text place_of_watched_call();

@@ -9,7 +9,7 @@ import os
 import sys
 import traceback
 
-from safeops._faults import deferred, pending_faults
+from safeops._faults import deferred, pending_faults, scopes
 from safeops._native import library
 
 
@@ -23,7 +23,7 @@ def _print_pending() -> bool:
         deferred.settle()
     except (Exception, KeyboardInterrupt):  # such as a dead CUDA context; what is already known must still come out
         traceback.print_exc()
-    error = pending_faults.take_pending()
+    error = pending_faults.take_pending(*scopes.owners())
     if error:
         print(
             f"safeops: a deferred fault was never raised\n{type(error).__name__}: {error}", file=sys.stderr, flush=True

@@ -91,7 +91,8 @@ def recent() -> list[Batch]:
 
 
 def start_noting(holder: Hashable) -> None:
-    _install()
+    with _lock:  # the cache would let two threads in
+        _install()
     _holders.add(holder)
 
 

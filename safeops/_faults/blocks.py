@@ -5,16 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal, TypedDict
 
 import torch
 
-from safeops._faults import buffers, deferred, optimizers, pending_faults, ranks, saving
-from safeops._faults.errors import SafeOpsError
-from safeops._faults.settings import validated
+from safeops._faults import buffers, deferred, optimizers, pending_faults, ranks, saving, scopes
+from safeops._faults.entering import Block
+from safeops._faults.errors import SafeOpsError, add_note
+from safeops._faults.settings import Finite, OnFault, ScopeName, is_for_one_thread, validated
 from safeops._native import library
 
 Folder = str | os.PathLike[str] | Literal[False] | None
+
+
+class Options(TypedDict):
+    on_fault: OnFault
+    finite: Finite
+    save_to: str | Literal[False]
 
 
 def adopted(**options: str | None) -> dict[str, str]:
@@ -25,47 +32,122 @@ def adopted(**options: str | None) -> dict[str, str]:
     return chosen
 
 
-def configure(*, save_to: Folder = None, **options: str | None) -> None:
-    """Sets the process's defaults for `on_fault`, `finite` and `save_to`. One that is not given stays as it is."""
+def configure(*, on_fault: OnFault | None = None, finite: Finite | None = None, save_to: Folder = None) -> None:
+    """Sets the process's defaults. An option that is not given stays as it is.
+
+    `on_fault` is when a fault comes out: "raise", "defer" or "warn". `finite` is which values are checked: "auto",
+    "all", "nan" or "off". `save_to` is a folder that keeps each fault in a file, or False for none.
+    """
     folder = saving.validated(save_to)
-    library.configure(**adopted(**options))
+    library.configure(**adopted(on_fault=on_fault, finite=finite))
     saving.set_default(folder)
 
 
-def options(*, save_to: Folder = None, **options: str | None) -> contextlib._GeneratorContextManager[None]:
-    """Sets `on_fault`, `finite` and `save_to` for a `with` block, on every thread. Ends with `check()`."""
-    return _options(adopted(**options), saving.validated(save_to))
+def get_options() -> Options:
+    """The options in force for this thread or task, as a new dict that `configure` and `options` take."""
+    return {"on_fault": library.on_fault, "finite": library.finite, "save_to": saving.folder_in_force() or False}
+
+
+def options(
+    *,
+    on_fault: OnFault | None = None,
+    finite: Finite | None = None,
+    save_to: Folder = None,
+    scope: ScopeName = "process",
+) -> Block[None]:
+    """Sets the options of `configure` for a `with` block. Ends with `check()`.
+
+    With `scope="thread"`, the options and the faults belong to this thread or asyncio task alone.
+    """
+    return Block(
+        with_options, adopted(on_fault=on_fault, finite=finite), saving.validated(save_to), is_for_one_thread(scope)
+    )
 
 
 @contextlib.contextmanager
-def _options(chosen: dict[str, str], folder: str | None) -> Iterator[None]:
-    block = object()
+def with_options(chosen: dict[str, str], folder: str | None, is_own: bool, guards: bool = False) -> Iterator[None]:
+    """`guards` is for the scope alone. A process-wide block has one too inside another, which would outrank it."""
+    own = scoped(True, checks=is_own, options=chosen, folder=folder, guards=guards)
+    if is_own:
+        with own:
+            yield
+        return
     with saving.saving_to(folder):
+        with for_the_process(chosen), contextlib.nullcontext() if scopes.current_owner() is scopes.PROCESS else own:
+            yield
+        check_the_process()  # not while another exception is on its way out: the fault then stays pending
+
+
+@contextlib.contextmanager
+def for_the_process(chosen: dict[str, str]) -> Iterator[None]:
+    block = object()
+    try:
+        library.enter_block(id(block), **chosen)
+        yield
+    finally:
+        library.leave_block(id(block))
+
+
+@contextlib.contextmanager
+def scoped(has_owner: bool, checks: bool = False, **settings: Any) -> Iterator[None]:
+    """An owner's faults end with its last block: the next request on this thread must not get them."""
+    scope = scopes.Scope(has_owner, **settings)
+    owner = scope.owner
+    if library.has_graphs():  # or the block would take the faults of earlier replays
+        deferred.wait()
+    try:
         try:
-            library.enter_block(id(block), **chosen)
+            scope.open()
             yield
         finally:
-            library.leave_block(id(block))
-        check()  # not while another exception is on its way out: the fault then stays pending
+            _close(scope)
+    except BaseException as error:
+        if owner is not scopes.PROCESS and not owner.scopes and (fault := pending_faults.take_pending(owner)):
+            add_note(error, f"safeops: the block also had a deferred fault:\n{type(fault).__name__}: {fault}")
+        raise
+    if owner is not scopes.PROCESS and (checks or not owner.scopes):
+        _raise_pending(owner)
+
+
+def _close(scope: scopes.Scope) -> None:
+    try:
+        is_read = deferred.settle()
+    finally:
+        scope.close()
+    if is_read:
+        library.release_slots(scope.id)
 
 
 def check() -> None:
-    """Waits for the checks in flight, and raises the earliest deferred fault, if there is one."""
+    """Waits for the checks in flight, and raises the earliest deferred fault, if there is one.
+
+    Inside a block with `scope="thread"` it raises only the faults of this thread or task, and outside never those.
+    """
     deferred.settle()
-    if error := pending_faults.take_pending():
+    _raise_pending(scopes.current_owner())
+
+
+def check_the_process() -> None:
+    """The end of a process-wide block, which answers for other threads too."""
+    check()
+    _raise_pending(scopes.PROCESS)
+
+
+def _raise_pending(owner: scopes.Owner) -> None:
+    if error := pending_faults.take_pending(owner):
         try:
             raise error
         finally:
             del error  # or this frame and the traceback would keep each other, and the caller's tensors
 
 
-@contextlib.contextmanager
 def collect(
     *,
     all_ranks: bool = False,
     group: torch.distributed.ProcessGroup | None = None,
     restore: torch.nn.Module | None = None,
-) -> Iterator[list[SafeOpsError]]:
+    scope: ScopeName = "process",
+) -> Block[list[SafeOpsError]]:
     """Lists the faults of a `with` block, earliest first, instead of raising them.
 
     Ops inside do not wait. The list is filled when the block ends.
@@ -75,14 +157,23 @@ def collect(
 
     If the block finds a fault, the buffers of the model `restore`, such as batch-norm statistics, are put back
     as they were when it began.
+
+    With `scope="thread"`, it lists the faults of this thread or asyncio task alone.
     """
     if group is not None:
         ranks.require_member(group)
     if restore is not None and not isinstance(restore, torch.nn.Module):
         raise TypeError(f"collect(): argument 'restore' must be a torch.nn.Module, not {type(restore).__name__}")
+    return Block(_collect, all_ranks, group, restore, is_for_one_thread(scope))
+
+
+@contextlib.contextmanager
+def _collect(
+    all_ranks: bool, group: torch.distributed.ProcessGroup | None, restore: torch.nn.Module | None, is_own: bool
+) -> Iterator[list[SafeOpsError]]:
     errors: list[SafeOpsError] = []
     with contextlib.nullcontext() if restore is None else _restoring(restore, errors):
-        with _collecting(errors):
+        with _collecting(errors, is_own):
             yield errors
         # Not while an exception is on its way out: the others may be in another collective, and never see it.
         if all_ranks or group is not None:
@@ -104,16 +195,13 @@ def _restoring(model: torch.nn.Module, errors: list[SafeOpsError]) -> Iterator[N
 
 
 @contextlib.contextmanager
-def _collecting(errors: list[SafeOpsError]) -> Iterator[None]:
+def _collecting(errors: list[SafeOpsError], is_own: bool) -> Iterator[None]:
     faults: pending_faults.Merged = {}
-    if library.has_graphs():  # or the block would take the faults of earlier replays
-        deferred.wait()
     try:
-        pending_faults.open_collector(faults)
-        yield
+        with scoped(is_own, collector=faults):
+            if not is_own:
+                pending_faults.open_collector(faults)
+            yield
     finally:
-        try:
-            deferred.settle()
-        finally:
-            pending_faults.close_collector(faults)
-            errors += [fault.to_error() for fault in pending_faults.earliest_first(faults)]
+        pending_faults.close_collector(faults)
+        errors += [fault.to_error() for fault in pending_faults.earliest_first(faults)]

@@ -32,7 +32,8 @@ class Snapshot:
         self._hooks: list[RemovableHandle] = []
         for module, table in self._tables:
             self._save(module)
-            if any(map(is_lazy, table.values())):  # torch's own hook comes first, and gives them their initial values
+            if any(each is not None and is_lazy(each) for each in table.values()):
+                # torch's own hook comes first, and gives them their initial values
                 self._hooks.append(module.register_forward_pre_hook(self._save))
 
     def restore(self) -> None:

@@ -25,8 +25,8 @@ def poll() -> None:
             pass
 
 
-def wait() -> None:
-    """Waits for every launch that did not, and files their faults."""
+def wait() -> bool:
+    """Waits for every launch that did not, and files their faults. False if they could not be read."""
     global _is_waiting
     with _lock:
         held_faults, was_waiting, is_done = library.may_hold_deferred_faults(), _is_waiting, False
@@ -38,13 +38,14 @@ def wait() -> None:
             if held_faults and not is_done:
                 library.set_may_hold_deferred_faults(True)
             _is_waiting = was_waiting
+    return is_done
 
 
-def settle() -> None:
+def settle() -> bool:
     """Waits once for the checks in flight, those of watch() included, and files their faults."""
     conclusions = [begin() for begin in list(pending_faults.watches)]
     try:
-        wait()
+        return wait()
     finally:  # a warning filter may have turned a fault into an exception
         for conclude in conclusions:
             conclude()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,13 +32,13 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         if self.samples:
-            return f"{_listed('sample', self.samples)} of {self.dataset}, in batch {self.batch}"
+            return f"{listed('sample', self.samples)} of {self.dataset}, in batch {self.batch}"
         if self.rows:
-            return f"{_listed('row', self.rows)} of batch {self.batch} of {self.dataset}"
-        return f"batch {self.batch} of {self.dataset}, which was made from {_listed('sample', self.candidates)}"
+            return f"{listed('row', self.rows)} of batch {self.batch} of {self.dataset}"
+        return f"batch {self.batch} of {self.dataset}, which was made from {listed('sample', self.candidates)}"
 
 
-def _listed(noun: str, keys: Sequence[object]) -> str:
+def listed(noun: str, keys: Sequence[object]) -> str:
     words = [repr(key) for key in keys[:_MOST_SHOWN]] + [f"{len(keys) - _MOST_SHOWN:,} more"] * (
         len(keys) > _MOST_SHOWN
     )
@@ -130,8 +131,18 @@ def subscript(name: str, position: Sequence[object]) -> str:
 
 
 def show_line(line: Line) -> str:
+    function = _torch_internals.name_as_written(line.function)
+    if cell := _notebook_cell(line.filename):
+        return f"{cell}, line {line.lineno} in {function}"
     try:
         filename = line.filename.removeprefix(os.getcwd() + os.sep)
     except OSError:  # the folder was deleted
         filename = line.filename
-    return f"{filename}:{line.lineno} in {_torch_internals.name_as_written(line.function)}"
+    return f"{filename}:{line.lineno} in {function}"
+
+
+def _notebook_cell(filename: str) -> str | None:
+    """As IPython's own tracebacks name it. Its file's name is a hash."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    name_of = get_shell and getattr(getattr(get_shell(), "compile", None), "format_code_name", None)
+    return " ".join(name_of(filename) or ()) if name_of else None

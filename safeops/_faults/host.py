@@ -17,6 +17,7 @@ from safeops._faults import (  # noqa: F401  (explain and violations register)
     pending_faults,
     place,
     reports,
+    scopes,
     violations,
 )
 from safeops._faults.errors import NonFiniteError, SafeOpsError
@@ -60,13 +61,14 @@ def deliver(report: reports.Report, calls: list[list[tuple[str, torch.Tensor]]])
     """Takes a fault whose launch has just ended, and returns it if it is to be raised."""
     fault, destination = reports.read(report)
     investigation.investigate(fault, calls)
-    if destination != "raise":
+    if destination.kind != "raise":
         pending_faults.file([(fault, destination)])
         return None
     optimizers.clear_unguarded_steps()
+    scope = scopes.current()
     if pending_faults.watches and fault.finding and fault.finding.kind is NonFiniteError:
         deferred.settle()
-        if pending_faults.has_pending():  # then this op is a victim, and a watch knows the cause
-            pending_faults.file([(fault, "defer")])
-            return pending_faults.take_pending()
-    return pending_faults.about_to_raise(pending_faults.kept(fault))
+        if (owner := scopes.current_owner()).pending:  # then this op is a victim, and a watch knows the cause
+            pending_faults.file([(fault, pending_faults.Destination("defer", scope=scope.id if scope else 0))])
+            return pending_faults.take_pending(owner)
+    return pending_faults.about_to_raise(pending_faults.kept(fault, scope))

@@ -19,12 +19,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from safeops import _torch_internals
-from safeops._faults import deferred, pending_faults
+from safeops._faults import deferred, pending_faults, scopes
 from safeops._faults.errors import SafeOpsError
 from safeops._native import library
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_Gradients = weakref.WeakValueDictionary[int, torch.Tensor]
 
 
 class Observer(Protocol):
@@ -36,7 +35,6 @@ class Observer(Protocol):
 
 
 _observer: Observer | None = None
-_suspects: weakref.WeakKeyDictionary[Optimizer, tuple[SafeOpsError, _Gradients]] = weakref.WeakKeyDictionary()
 _is_armed = False
 _has_unguarded_steps = False
 
@@ -168,11 +166,12 @@ def _wait_and_raise(optimizer: Optimizer, scaler: torch.amp.GradScaler | None, a
         _observer.before_check(optimizer, scaler)
     if deferred.is_unsettled():
         deferred.settle()
-    error = pending_faults.take_pending()
+    owner = scopes.current_owner()
+    error = pending_faults.take_pending(owner)
     if error:
-        _suspect_every_optimizer(error)
-    if (error or are_gradients_final) and optimizer in _suspects:
-        earlier, suspect_gradients = _suspects.pop(optimizer)
+        _suspect_every_optimizer(error, owner)
+    if (error or are_gradients_final) and optimizer in owner.suspect_optimizers:
+        earlier, suspect_gradients = owner.suspect_optimizers.pop(optimizer)
         if not error and any(suspect_gradients.get(id(grad)) is grad for grad in _gradients(optimizer)):
             error = copy.copy(earlier)
     if error:
@@ -189,7 +188,7 @@ def _clear_gradients(optimizer: Optimizer) -> None:
     optimizer.zero_grad(set_to_none=not library.has_graphs())  # a graph holds the gradients' addresses
 
 
-def _suspect_every_optimizer(error: SafeOpsError) -> None:
+def _suspect_every_optimizer(error: SafeOpsError, owner: scopes.Owner) -> None:
     """The fault may be in any gradient that exists now, so it stays pending for whoever holds one.
 
     Torch keeps no list of optimizers, and one that has yet to step has never been seen here.
@@ -197,7 +196,8 @@ def _suspect_every_optimizer(error: SafeOpsError) -> None:
     traceless = copy.copy(error)
     for candidate in gc.get_objects():
         if issubclass(type(candidate), Optimizer) and (gradients := _gradients(candidate)):
-            _suspects[candidate] = (traceless, weakref.WeakValueDictionary({id(grad): grad for grad in gradients}))
+            held = weakref.WeakValueDictionary({id(grad): grad for grad in gradients})
+            owner.suspect_optimizers[candidate] = (traceless, held)
 
 
 def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -7,17 +7,23 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from safeops._faults import ranks, saving
+from safeops._faults import ranks, saving, scopes
 from safeops._faults.errors import CallSite, SafeOpsError, SafeOpsWarning
 from safeops._faults.fault import Fault, Kept
 from safeops._faults.finding import Site
 from safeops._faults.forks import in_forked_child
 from safeops._native import library
 
-# "raise", "defer", "warn", or the depth of the collect() block that takes the fault.
-Destination = str | int
 Merged = dict[Site, Fault]
+
+
+class Destination(NamedTuple):
+    kind: str  # "raise", "defer", "warn" or "collect"
+    collect_depth: int = 0  # of the process-wide block that takes the fault
+    scope: int = 0  # or the id of the Scope that does
+
 
 _MOST_LATER_SOURCES = 16
 _MOST_WARNED_SAMPLES = 100_000
@@ -25,11 +31,10 @@ _MOST_WARNED_SAMPLES = 100_000
 logger = logging.getLogger("safeops")
 logger.addHandler(logging.NullHandler())
 
-collectors: list[Merged] = []
+collectors: list[Merged] = []  # the process-wide ones
 # One for each open watch() block. It is called before a wait, and what it returns is called after.
 watches: list[Callable[[], Callable[[], None]]] = []
 is_closed = False  # the process is exiting, and the last look for pending faults is past
-_pending: Merged = {}
 _counts: Counter[CallSite | None] = Counter()
 _warned: set[tuple[str, CallSite | None]] = set()
 _warned_samples: set[tuple[str, CallSite | None, int, str]] = set()
@@ -45,11 +50,11 @@ def fault_counts() -> dict[CallSite | None, int]:
         return dict(_counts)
 
 
-def kept(fault: Fault) -> SafeOpsError:
-    """Saves a fault that is about to be reported, if that was asked for."""
+def kept(fault: Fault, scope: scopes.Scope | None) -> SafeOpsError:
+    """Saves a fault that is about to be reported, if that was asked for. Any thread may be the one to read it."""
     tensors, fault.kept = fault.kept, Kept()
-    if saving.folder_in_force():
-        fault.saved_to = saving.save(fault.to_error(), tensors)
+    if folder := saving.folder_of(scope):
+        fault.saved_to = saving.save(fault.to_error(), tensors, folder)
     return fault.to_error()
 
 
@@ -63,31 +68,33 @@ def about_to_raise(error: SafeOpsError) -> SafeOpsError:
 
 def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
     """Takes faults that are not raised on the spot, earliest first."""
-    news: list[tuple[Fault, bool]] = []  # with whether it is pending
+    news: list[tuple[Fault, scopes.Scope | None, bool]] = []  # with whether it is pending
     milestones: list[tuple[int, SafeOpsError]] = []
-    to_warn_of: list[Fault] = []
+    to_warn_of: list[tuple[Fault, scopes.Scope | None]] = []
     with _lock:
         for fault, destination in faults:
             library.set_has_survived(True)
             call_site = fault.site.call_site
             before = _counts[call_site]
             _counts[call_site] = total = before + 1 + fault.repeats
-            if destination != "warn":
-                holder = _holder(destination)
-                if _merge(fault, holder):
-                    news.append((fault, holder is _pending))
+            scope = scopes.with_id(destination.scope)
+            if destination.kind != "warn":
+                collector = _collector(destination, scope)
+                owner = scope.owner if scope else scopes.PROCESS
+                if _merge(fault, owner.pending if collector is None else collector):
+                    news.append((fault, scope, collector is None))
             elif _deserves_a_warning(fault):
-                to_warn_of.append(fault)
+                to_warn_of.append((fault, scope))
             elif len(str(total)) > len(str(before)):
                 milestones.append((total, fault.to_error()))
     # Outside the lock: a handler may wait for a thread that is in an op, such as one that prints a tensor.
-    for fault, is_pending in news:
-        _log(error := kept(fault), logging.ERROR)
+    for fault, scope, is_pending in news:
+        _log(error := kept(fault, scope), logging.ERROR)
         if is_pending:
             ranks.announce(error)
     for total, error in milestones:
         logger.warning("%d faults so far at this call site. The latest:\n%s", total, error)
-    warned_of = list(map(kept, to_warn_of))
+    warned_of = [kept(*each) for each in to_warn_of]
     for error in warned_of:
         _log(error, logging.WARNING)
     # Last, because a warning filter may turn one into an exception.
@@ -123,27 +130,26 @@ def close_collector(faults: Merged) -> None:
         library.set_collect_depth(len(collectors))
 
 
-def has_pending() -> bool:
-    return bool(_pending)
-
-
-def take_pending() -> SafeOpsError | None:
+def take_pending(*owners: scopes.Owner) -> SafeOpsError | None:
     """The earliest pending fault, with the rest as its `others`: one bad batch is one exception."""
     with _lock:
-        faults = earliest_first(_pending)
+        faults = earliest_first(*(owner.pending for owner in owners))
         error = faults[0].to_error(faults[1:]) if faults else None
-        _pending.clear()
+        for owner in owners:
+            owner.pending.clear()
     return error
 
 
-def earliest_first(faults: Merged) -> list[Fault]:
-    return sorted(faults.values(), key=lambda fault: fault.sequence_number)
+def earliest_first(*holders: Merged) -> list[Fault]:
+    return sorted((fault for faults in holders for fault in faults.values()), key=lambda fault: fault.sequence_number)
 
 
-def _holder(destination: Destination) -> Merged:
-    # Another thread may have ended the block since the call.
-    open_blocks = collectors[:destination] if isinstance(destination, int) else []
-    return open_blocks[-1] if open_blocks else _pending
+def _collector(destination: Destination, scope: scopes.Scope | None) -> Merged | None:
+    """Another thread may have ended the block since the call."""
+    if scope is not None and destination.kind == "collect":
+        return scope.nearest_collector()
+    open_blocks = collectors[: destination.collect_depth]
+    return open_blocks[-1] if open_blocks else None
 
 
 def _merge(fault: Fault, holder: Merged) -> bool:
@@ -165,7 +171,9 @@ def reset() -> None:
     """A forked child answers for its own faults alone."""
     global _lock
     _lock = threading.RLock()
-    _pending.clear()
+    for owner in scopes.owners():
+        owner.pending.clear()
+    scopes.stop_collecting()
     _counts.clear()
     _warned.clear()
     _warned_samples.clear()

@@ -36,7 +36,7 @@ class Explainer(Protocol):
 
 
 # A RawFault's fields, the destination, the site and the operands.
-Report = tuple[tuple[Any, ...], str | int, bytes, bytes]
+Report = tuple[tuple[Any, ...], tuple[str, int, int], bytes, bytes]
 _Class = TypeVar("_Class", bound=type)
 _explainers: dict[str, type] = {}
 
@@ -73,4 +73,4 @@ def read(report: Report) -> tuple[Fault, Destination]:
     where = torch.device("cpu") if device < 0 else torch.device("cuda", device)
     return Fault(
         Site(op, subject, phase, Place.from_json(place), where), finding, raw.sequence_number, raw.repeats
-    ), destination
+    ), Destination(*destination)

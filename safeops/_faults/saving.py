@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from safeops._faults import evidence
+from safeops._faults import evidence, scopes
 from safeops._faults.errors import SafeOpsError
 from safeops._faults.fault import Kept
 from safeops._native import library
@@ -57,13 +57,16 @@ def saving_to(folder: str | None) -> Iterator[None]:
 
 
 def folder_in_force() -> str:
-    return list(_folders.values())[-1]
+    return folder_of(scopes.current())
 
 
-def save(error: SafeOpsError, kept: Kept) -> str | None:
+def folder_of(scope: scopes.Scope | None) -> str:
+    own = scope.nearest_folder() if scope else None
+    return list(_folders.values())[-1] if own is None else own
+
+
+def save(error: SafeOpsError, kept: Kept, folder: str) -> str | None:
     """Returns the file's path. Whatever goes wrong is a warning, so that the fault still gets through."""
-    if not (folder := folder_in_force()):
-        return None
     try:
         os.makedirs(folder, exist_ok=True)
         if sum(name.endswith(SUFFIX) for name in os.listdir(folder)) >= MOST_FILES:

@@ -5,26 +5,70 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from safeops._faults import batches, blocks
+from safeops._faults import batches, blocks, deferred, saving
+from safeops._faults.entering import Block
+from safeops._faults.settings import Finite, OnFault, ScopeName, is_for_one_thread
 from safeops._guard import switch, workers
 
+_enabled: list[contextlib.ExitStack] = []
 
-def guard(*, save_to: blocks.Folder = None, **options: str | None) -> contextlib._GeneratorContextManager[None]:
+
+def guard(
+    *,
+    on_fault: OnFault | None = None,
+    finite: Finite | None = None,
+    save_to: blocks.Folder = None,
+    scope: ScopeName = "process",
+) -> Block[None]:
     """Checks stock torch's indexing ops during a `with` block, on every thread. Ends with `check()`.
 
-    It takes `on_fault`, `finite` and `save_to`, as `safeops.options` does.
+    It takes the options of `safeops.configure`. With `scope="thread"` it checks this thread or asyncio task alone, and
+    keeps its options and its faults from the others.
     """
-    blocks.options(save_to=save_to, **options)  # refuses a misspelling here, not on entry
-    return _guard(options, save_to)
+    chosen = blocks.adopted(on_fault=on_fault, finite=finite)
+    return Block(_guard, chosen, saving.validated(save_to), is_for_one_thread(scope))
+
+
+def enable(*, on_fault: OnFault | None = None, finite: Finite | None = None, save_to: blocks.Folder = None) -> None:
+    """Turns the guard on for every thread, as `guard` does, until `disable()`. A second call replaces the options."""
+    chosen, folder = blocks.adopted(on_fault=on_fault, finite=finite), saving.validated(save_to)
+    with contextlib.ExitStack() as stack:
+        for part in (batches.noting(), saving.saving_to(folder), blocks.for_the_process(chosen), switched_on()):
+            stack.enter_context(part)
+        _enabled.append(stack.pop_all())
+    while len(_enabled) > 1:
+        _enabled.pop(0).close()
+
+
+def disable() -> None:
+    """Undoes `enable()`, and ends with `check()`. An open `guard` block and `safeops run` keep the guard on."""
+    try:
+        deferred.settle()  # while the batches and the folder are still known
+    finally:
+        while _enabled:
+            _enabled.pop().close()
+    blocks.check_the_process()
+
+
+def is_enabled() -> bool:
+    return bool(_enabled)
 
 
 @contextlib.contextmanager
-def _guard(options: dict[str, str | None], save_to: blocks.Folder) -> Iterator[None]:
+def switched_on() -> Iterator[None]:
     holder = object()
-    with batches.noting(), blocks.options(save_to=save_to, **options):
-        try:
-            workers.inherit()
-            switch.switch_on(holder)
-            yield
-        finally:
-            switch.switch_off(holder)
+    try:
+        workers.inherit()
+        switch.switch_on(holder)
+        yield
+    finally:
+        switch.switch_off(holder)
+
+
+@contextlib.contextmanager
+def _guard(chosen: dict[str, str], folder: str | None, is_own: bool) -> Iterator[None]:
+    workers.inherit()
+    switch.install()
+    everywhere = contextlib.nullcontext() if is_own else switched_on()
+    with batches.noting(), blocks.with_options(chosen, folder, is_own, guards=True), everywhere:
+        yield

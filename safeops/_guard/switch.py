@@ -1,21 +1,38 @@
-"""Turns the guard on for as long as anything holds it. csrc/torch/guard/entries.h says how it gets between calls."""
+"""Turns the guard on for the process while anything holds it. csrc/torch/guard/entries.h says how it gets in."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable
 
 from safeops import _compile
+from safeops._faults.forks import in_forked_child
 from safeops._native import library
 
 _holders: set[Hashable] = set()
+_installing = threading.RLock()
+
+
+def _reset() -> None:
+    global _installing
+    _installing = threading.RLock()
+
+
+in_forked_child(_reset)
 
 
 def is_on() -> bool:
-    return bool(_holders)
+    """For this thread or task."""
+    return bool(library.guard_finite)
+
+
+def install() -> None:
+    with _installing:  # a server's first requests come together
+        _compile.install()
 
 
 def switch_on(holder: Hashable) -> None:
-    _compile.install()
+    install()
     _holders.add(holder)
     _publish()
 
@@ -28,5 +45,5 @@ def switch_off(holder: Hashable) -> None:
 def _publish() -> None:
     """Another thread may change the holders between the look and the call, so whoever ends last looks again."""
     published = None
-    while published != (published := is_on()):
+    while published != (published := bool(_holders)):
         library.set_guard(published)

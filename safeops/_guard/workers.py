@@ -18,6 +18,7 @@ from typing import Any
 from safeops import _torch_internals
 from safeops._faults import batches, saving
 from safeops._faults.blocks import configure
+from safeops._faults.settings import Finite, OnFault
 from safeops._guard import switch
 from safeops._native import library
 
@@ -34,7 +35,7 @@ class _Inheritance:
         return _guard_this_child, (library.on_fault, library.finite, saving.folder_in_force())
 
 
-def _guard_this_child(on_fault: str, finite: str, folder: str) -> _Inheritance:
+def _guard_this_child(on_fault: OnFault, finite: Finite, folder: str) -> _Inheritance:
     """Returns the entry for the child's own config, which is about to replace the one that `inherit` can reach."""
     configure(on_fault=on_fault, finite=finite, save_to=folder or None)
     batches.start_noting(__name__)

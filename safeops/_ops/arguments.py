@@ -28,7 +28,7 @@ def options_and_call_site(on_fault: str | None, finite: str | None) -> tuple[str
         return on_fault, finite, None
     if _is_exporting():
         return on_fault, finite, _traced_call_site()
-    return on_fault or library.on_fault, finite or library.finite, _traced_call_site()
+    return on_fault or library.on_fault_to_trace, finite or library.finite, _traced_call_site()
 
 
 @_torch_internals.constant_when_traced

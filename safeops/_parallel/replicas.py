@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,7 @@ class Run:
 
     def __init__(self, number: int, module: Module, device: torch.device, origin: place.Place) -> None:
         self.number, self.module, self.device, self._origin = number, module, device, origin
-        self._caller = threading.get_ident()
+        self._caller, self._context = threading.get_ident(), contextvars.copy_context()  # with the caller's scope
         self.error: Exception | None = None
         self.arguments: dict[str, Any] = {}
 
@@ -32,7 +33,7 @@ class Run:
         if threading.get_ident() != self._caller:
             place.replica.origin = self._origin
         try:
-            return self.module(*args, **kwargs)
+            return self._context.run(self.module, *args, **kwargs)
         except Exception as error:
             self.error, self.arguments = error, _nested.named_arguments(self.module, args, kwargs)
             return None

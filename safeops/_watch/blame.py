@@ -13,15 +13,16 @@ from safeops._faults.fault import Fault
 from safeops._faults.pending_faults import Destination
 from safeops._native import library
 from safeops._watch import report
+from safeops._watch.buffers import BufferRecorder
 from safeops._watch.records import Label, Sighting, Sink, Suspect
-from safeops._watch.tape import Birth, Found, Value, found_in, look
+from safeops._watch.tape import Birth, Cause, Found, Value, found_in, look
 
 if TYPE_CHECKING:
     from safeops._watch.model import WatchedModel
 
-Cause = tuple[int, int]
 _MOST_CAUSES = 256  # of each model, while no one asks for faults
 _OUTPUTS = (Sink.OUTPUT, Sink.OUTPUT_IN_EVAL)
+_BUFFERS = (Sink.BUFFER, Sink.CACHE)
 
 
 class Blame:
@@ -36,6 +37,7 @@ class Blame:
     def faults_of(
         self,
         suspects: Sequence[Suspect],
+        buffers: BufferRecorder,
         models: Sequence[WatchedModel],
         watches_all: bool,
         may_overflow: Callable[[], bool],
@@ -44,11 +46,13 @@ class Blame:
         may_overflow = functools.cache(may_overflow)
         gradients = {model.label: self._take_sightings(model) for model in models}
         faults = []
-        for suspect in suspects:
+        causes: set[Cause] = set()
+        for suspect in (each for each in suspects if each.sink not in _BUFFERS):
             harm = [found for found in suspect.harm() if _counts(found.birth, suspect, may_overflow)]
             if not harm or (suspect.sink is Sink.LEAF and self._has_reported):  # then it is taken to follow from that
                 continue
             self._has_reported = True
+            causes.update(each.birth.cause for each in harm)
             found = min(harm, key=lambda each: each.birth.cause)
             owners = [model for model in models if _is_owner(model, suspect)]
             for model in owners:
@@ -61,6 +65,14 @@ class Blame:
                     )
             if watches_all and self._is_news(None, suspect, found.birth) and not owners:
                 faults.append((_traced(report.for_origin(suspect, found), found), suspect.destination))
+        poisoned = buffers.poisoned([each for each in suspects if each.sink in _BUFFERS], causes)
+        if poisoned and not faults:  # an infinite variance, for one, leaves the output finite
+            suspect, found = poisoned[0]
+            owner = next((each for each in models if _is_owner(each, suspect)), None)
+            fault = report.for_model(owner, None, suspect, found) if owner else report.for_origin(suspect, found)
+            faults.append((_traced(fault, found), suspect.destination))
+        for fault, _ in faults if poisoned else ():
+            report.name_buffers(fault, [str(suspect.name) for suspect, _ in poisoned])
         return faults
 
     def forget_reports(self) -> None:

@@ -1,14 +1,11 @@
-"""The hooks of `watch(model)`, and what they have seen at the boundaries of its modules."""
+"""What `watch(model)` has seen at the boundaries of its modules."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
@@ -38,29 +35,25 @@ class Hook:
         return Hook, ()
 
 
+def labels_of(model: Module) -> dict[Module, Label]:
+    return {
+        module: Label(shown_path(path), weakref.ref(module), type(model).__name__)
+        for path, module in model.named_modules()
+    }
+
+
 class WatchedModel:
     def __init__(self, model: Module, session: Session) -> None:
         self.model, self.session = model, session
-        self.labels = {
-            module: Label(shown_path(path), weakref.ref(module), type(model).__name__)
-            for path, module in model.named_modules()
-        }
+        self.labels = labels_of(model)
         self.label = self.labels[model]
         self.sightings: list[Sighting] = []
         self.last_pass = -1  # as the backward passes that had ended by then
+        self._gradients = GradientRecorder(self)
+        self.forward = ForwardRecorder(self, self._gradients)
 
-    def open(self, stack: contextlib.ExitStack) -> None:
-        gradients = GradientRecorder(self)
-        stack.callback(gradients.close)
-        forward = ForwardRecorder(self, gradients)
-        leave = Hook(forward.leave)
-        for module, label in self.labels.items():
-            if isinstance(module, torch.jit.ScriptModule):  # takes no hooks, so it counts as its caller's code
-                continue
-            # Innermost on both sides, where FSDP has the parameters gathered.
-            enter = Hook(functools.partial(forward.enter, label))
-            stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(leave, prepend=True, always_call=True))
+    def close(self) -> None:
+        self._gradients.close()
 
     def begin_pass(self) -> None:
         self.session.begin_pass()

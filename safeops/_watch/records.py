@@ -92,6 +92,8 @@ class Sink(enum.Enum):
     GRADIENT_AT_STEP = enum.auto()
     PARAMETER = enum.auto()  # after a step
     LEAF = enum.auto()  # that was given a gradient, and may have been updated by hand
+    BUFFER = enum.auto()  # that an op wrote to
+    CACHE = enum.auto()  # the same, but not persistent. It is named in a fault, and is none itself
 
 
 class Suspect(NamedTuple):

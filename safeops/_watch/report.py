@@ -10,7 +10,7 @@ from torch import Tensor
 from safeops._faults import place
 from safeops._faults.errors import NonFiniteError, Origin
 from safeops._faults.explain import unravel
-from safeops._faults.fault import Fault, show_line, subscript
+from safeops._faults.fault import Fault, listed, show_line, subscript
 from safeops._faults.finding import Finding, Site
 from safeops._faults.place import Place
 from safeops._watch import hints
@@ -19,6 +19,11 @@ from safeops._watch.tape import Birth, Call, Found, Memory, found_in, memory_of
 
 if TYPE_CHECKING:
     from safeops._watch.model import WatchedModel
+
+_PHASES = {
+    **dict.fromkeys((Sink.LOSS, Sink.BUFFER, Sink.CACHE), "forward"),
+    **dict.fromkeys((Sink.PARAMETER, Sink.LEAF), "step"),
+}
 
 
 def is_step(birth: Birth) -> bool:
@@ -58,7 +63,7 @@ def for_model(model: WatchedModel, sighting: Sighting | None, suspect: Suspect |
     else:
         assert suspect is not None
         value, shown, notes, name = suspect.value, found, [], _name_of_sink(suspect, model)
-        phase = {Sink.LOSS: "forward", Sink.PARAMETER: "step", Sink.LEAF: "step"}.get(suspect.sink, "backward")
+        phase = _PHASES.get(suspect.sink, "backward")
         where, replica = _blamed(birth).where.place._replace(module=model.label.described()), None
     state = _name_of_state(birth.memory, suspect, model) if birth.is_foreign or is_step(birth) else None
     notes += [f"{_made(birth, state)}{_at(_blamed(birth))}", *_history(found, state)]
@@ -80,6 +85,12 @@ def for_model(model: WatchedModel, sighting: Sighting | None, suspect: Suspect |
     )
     site = Site("watch", name, phase, where, memory.device)
     return Fault(site, finding.in_replica(replica), birth.call.sequence_number)
+
+
+def name_buffers(fault: Fault, names: list[str]) -> None:
+    assert fault.finding is not None
+    note = f"poisoned {listed('buffer', names)}; skipping the step does not undo that, but collect(restore=model) does"
+    fault.finding = fault.finding._replace(notes=(*fault.finding.notes, note))
 
 
 def _blamed(birth: Birth) -> Call:

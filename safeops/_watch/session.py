@@ -1,4 +1,4 @@
-"""What is in place for as long as any watch is open, and the moment at which what it saw becomes a fault."""
+"""What the open watches have seen for one owner of faults, and the moment at which it becomes a fault."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import sys
 import threading
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,11 +16,13 @@ from torch.amp import GradScaler
 from torch.nn import Module
 
 from safeops import _nested, _torch_internals
-from safeops._faults import batches, optimizers, pending_faults, place
+from safeops._faults import pending_faults, place, scopes
 from safeops._faults.errors import SafeOpsError, add_note
+from safeops._faults.pending_faults import Destination
 from safeops._native import library
-from safeops._watch import places, tape
+from safeops._watch import tape
 from safeops._watch.blame import Blame
+from safeops._watch.buffers import BufferRecorder
 from safeops._watch.model import WatchedModel
 from safeops._watch.records import Sink, Suspect
 from safeops._watch.steps import StepRecorder
@@ -33,11 +34,88 @@ _HOPELESS_SCALE = 2.0**-14
 _NOTE = "safeops.watch: when this was raised,"
 
 
+_everywhere: list[Watch] = []
+_sessions: dict[scopes.Owner, Session] = {}
+
+
+class Watch:
+    """One block."""
+
+    def __init__(self, model: Module | None, scaler: GradScaler | None) -> None:
+        self.model, self.scaler = model, scaler
+        self.is_open = True
+        self.sessions: set[Session] = set()
+
+    def begin_everywhere(self) -> None:
+        _everywhere.append(self)
+        _publish()
+
+    def end(self) -> None:
+        """The caller has settled its own session. Others may still be running."""
+        try:
+            for session in list(self.sessions):
+                if session.owner is not scopes.current_owner():
+                    session.before_wait()()
+        finally:
+            self.is_open = False
+            if self in _everywhere:
+                _everywhere.remove(self)
+                _publish()
+            for session in list(self.sessions):
+                session.drop_what_has_ended()
+
+
+def _publish() -> None:
+    """Another thread may change the list between the look and the call, so whoever ends last looks again."""
+    published = None
+    while published != (published := bool(_everywhere)):
+        library.set_observes_everywhere(published)
+
+
+def _watches_around(scope: scopes.Scope | None) -> list[Watch]:
+    own = [each.watch for each in scope.outwards() if each.watch and each.watch.is_open] if scope else []
+    return [*_everywhere, *reversed(own)]
+
+
+def current() -> Session | None:
+    """That of this thread or task, unless it is not watched."""
+    scope = scopes.current()
+    owner = scope.owner if scope else scopes.PROCESS
+    if session := _sessions.get(owner):
+        return session
+    if not _watches_around(scope):
+        return None
+    session = _sessions.setdefault(owner, Session(owner))
+    if owner is not scopes.PROCESS:
+        owner.at_end.callback(_end_session_of, owner)
+    if session.watches():
+        return session
+    _end_session_of(owner)  # another thread has just ended the watch
+    return None
+
+
+def _end_session_of(owner: scopes.Owner) -> None:
+    if session := _sessions.pop(owner, None):
+        session.close()
+
+
+def forget_all() -> None:
+    """In a forked child, whose parent's blocks are none of its business."""
+    inherited = [watch for owner in scopes.owners() for scope in owner.scopes for watch in _watches_around(scope)]
+    for watch in (*inherited, *_everywhere):
+        watch.is_open = False
+    _everywhere.clear()
+    _publish()
+    for owner in list(_sessions):
+        _end_session_of(owner)
+
+
 class Session:
-    def __init__(self) -> None:
-        self.models: list[WatchedModel] = []
-        self.watches_all = False  # some block has no model
-        self.given_scalers: list[GradScaler] = []
+    def __init__(self, owner: scopes.Owner) -> None:
+        self.owner = owner
+        self.steps, self.buffers = StepRecorder(self), BufferRecorder()
+        self._watches: set[Watch] = set()  # all that know of it
+        self._models: dict[int, WatchedModel] = {}
         self.is_at_step = False  # the coming wait is an optimizer's
         self._seen_scalers: dict[GradScaler, int] = {}  # with the backward passes that had ended by then
         self.backward_passes = 0
@@ -46,26 +124,62 @@ class Session:
         self._blame = Blame()
         self._lock = threading.Lock()
 
-    def open(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled kernel is many ops at once
-        optimizers.arm()
-        stack.enter_context(batches.noting())
-        StepRecorder(self).open(stack)
-        stack.enter_context(_torch_internals.around_backward(self._run_backward))
-        stack.enter_context(self._noticing_scalers())
-        pending_faults.watches.append(self._before_wait)
-        stack.callback(self._stop_waiting)
-        stack.callback(library.stop_observing)
-        library.start_observing(places.locate, _torch_internals.MODULE_CALL)
+    def watches(self) -> list[Watch]:
+        """Those that cover it now. Each will tell it when it ends."""
+        watches = _watches_around(self._innermost_scope())
+        for watch in watches:
+            watch.sessions.add(self)
+        self._watches.update(watches)
+        return watches
 
-    def see_outputs(self, stack: contextlib.ExitStack) -> None:
-        self.watches_all = True
-        stack.callback(setattr, self, "watches_all", False)
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-        stack.enter_context(torch.nn.modules.module.register_module_forward_hook(self._see_output))
+    @property
+    def watches_all(self) -> bool:
+        return any(watch.model is None for watch in self.watches())
+
+    @property
+    def models(self) -> list[WatchedModel]:
+        watched = (self.watched(watch.model) for watch in self.watches() if watch.model is not None)
+        return list(dict.fromkeys(filter(None, watched)))
+
+    def watched(self, model: Module) -> WatchedModel | None:
+        """None if its hooks are there for some other thread."""
+        if id(model) not in self._models and any(watch.model is model for watch in self.watches()):
+            self.buffers.track(model)
+            return self._models.setdefault(id(model), WatchedModel(model, self))
+        return self._models.get(id(model))
+
+    def drop_what_has_ended(self) -> None:
+        watches = self.watches()
+        if not watches:
+            _end_session_of(self.owner)
+            return
+        self._watches = {watch for watch in list(self._watches) if watch.is_open}
+        for key in self._models.keys() - {id(watch.model) for watch in watches}:
+            if watched := self._models.pop(key, None):
+                watched.close()
+        if not self.watches_all:
+            self.buffers.keep_only([watch.model for watch in watches if watch.model is not None])
+
+    def close(self) -> None:
+        for watch in list(self._watches):
+            watch.sessions.discard(self)
+        while self._models:
+            self._models.popitem()[1].close()
+        for take in (library.take_gradients, library.take_leaves, library.take_last_tested):
+            take(self.owner.id)
+
+    def _innermost_scope(self) -> scopes.Scope | None:
+        return next(iter(self.owner.scopes[-1:]), None)
+
+    def _destination(self) -> Destination:
+        """Another thread may run the backward of this owner's ops, or end a watch that covers it."""
+        if scopes.current_owner() is self.owner:
+            return Destination(*library.destination_of_watch())
+        scope = self._innermost_scope()
+        return Destination("collect", scope=scope.id) if scope else Destination("defer")
 
     def suspect(self, sink: Sink, value: tape.Value, **details: Any) -> None:
-        destination = library.destination_of_watch(library.on_fault)
+        destination = self._destination()
         with self._lock:
             self._suspects.append(Suspect(sink, value, destination, self.backward_passes, self._passes, **details))
 
@@ -75,7 +189,7 @@ class Session:
     def begin_pass(self) -> None:
         self._passes += 1
         if self._passes - self._passes_at_last_wait > _MOST_PASSES:
-            self._before_wait(is_interim=True)()
+            self.before_wait(is_interim=True)()
 
     def note_birthplace(self, error: BaseException) -> None:
         """A check may raise at a NaN, which then never reaches the loss."""
@@ -95,34 +209,14 @@ class Session:
 
     def _first_bad(self, tensors: Iterable[tuple[str, Tensor]]) -> tuple[str, SafeOpsError] | None:
         with contextlib.suppress(RuntimeError):  # the program may have ended the CUDA context
-            tested = library.take_last_tested()
+            tested = library.take_last_tested(self.owner.id)
             held = [(f"`{name}`", value) for name, tensor in tensors if (value := tape.look(tensor))]
             held += [("the last tensor that the program tested", tested)] if tested else []
             if held and library.settle_tape() and (found := self._blame.in_hand(held, self.models)):
                 return found[0], found[1].to_error()
         return None
 
-    def _stop_waiting(self) -> None:
-        with contextlib.suppress(ValueError):  # a forked child has none
-            pending_faults.watches.remove(self._before_wait)
-
-    @contextlib.contextmanager
-    def _noticing_scalers(self) -> Iterator[None]:
-        scale = GradScaler.scale
-
-        @functools.wraps(scale)
-        def noticed(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
-            self.notice(scaler)
-            return scale(scaler, *args, **kwargs)
-
-        GradScaler.scale = noticed  # type: ignore[method-assign, assignment]
-        try:
-            yield
-        finally:
-            if GradScaler.scale is noticed:
-                GradScaler.scale = scale  # type: ignore[method-assign]
-
-    def _run_backward(self, run: Callable[[], Any], roots: Sequence[object]) -> Any:
+    def run_backward(self, run: Callable[[], Any], roots: Sequence[object]) -> Any:
         if _torch_internals.in_backward():  # a reentrant checkpoint's, which starts from activations
             return run()
         self.begin_pass()
@@ -143,10 +237,10 @@ class Session:
             self.backward_passes += 1
 
     def _take_gradients(self, line: Callable[[], place.Line | None]) -> None:
-        for value, leaf in library.take_gradients():
+        for value, leaf in library.take_gradients(self.owner.id):
             self.suspect(Sink.GRADIENT, value, line=line(), leaf=tape.Memory(*leaf))
 
-    def _see_output(self, module: Module, _: object, output: object) -> None:
+    def see_output(self, module: Module, output: object) -> None:
         is_inference = not torch.is_grad_enabled()
         if module.training and not is_inference:
             return
@@ -154,21 +248,27 @@ class Session:
             return
         if _torch_internals.in_backward() or _torch_internals.is_replica(module) or library.is_in_function():
             return
+        if not self.watches_all:  # the hook is there for some other thread
+            return
         self.begin_pass()
         line = _users_line()
         for name, tensor in _nested.tensors_in(output, "output"):
             if value := tape.look(tensor):
                 self.suspect(Sink.OUTPUT if is_inference else Sink.OUTPUT_IN_EVAL, value, line=line(), name=name)
 
-    def _before_wait(self, is_interim: bool = False) -> Callable[[], None]:
+    def before_wait(self, is_interim: bool = False) -> Callable[[], None]:
         """Takes the suspects that the coming wait will settle: another thread may add more during it."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # nothing can be read
             return lambda: None
         self._take_gradients(lambda: None)
         is_at_step, self.is_at_step = self.is_at_step, False
-        for leaf in () if is_interim or is_at_step else library.take_leaves():
+        for leaf in () if is_interim or is_at_step else library.take_leaves(self.owner.id):
             if value := tape.look(leaf):
                 self.suspect(Sink.LEAF, value, leaf=tape.memory_of(value))
+        for name, module, value in self.buffers.written():
+            models = tuple(each.label for each in self.models if module in each.labels)
+            is_saved = _torch_internals.is_persistent(module, name.rpartition(".")[2])
+            self.suspect(Sink.BUFFER if is_saved else Sink.CACHE, value, name=name, models=models)
         with self._lock:
             suspects, self._suspects, self._passes_at_last_wait = self._suspects, [], self._passes
         return functools.partial(self._conclude, suspects, is_interim)
@@ -190,14 +290,14 @@ class Session:
             suspects = [each for each in suspects if each.sink is not Sink.OUTPUT_IN_EVAL or each.passes <= recent]
             with self._lock:
                 self._suspects[:0] = undecided
-        faults = self._blame.faults_of(suspects, self.models, self.watches_all, self._may_overflow)
+        faults = self._blame.faults_of(suspects, self.buffers, self.models, self.watches_all, self._may_overflow)
         if not is_interim:
             self._blame.forget_reports()
             self._seen_scalers = {each: at for each, at in self._seen_scalers.items() if at == self.backward_passes}
         pending_faults.file(faults)
 
     def _may_overflow(self) -> bool:
-        scalers = [*self.given_scalers, *self._seen_scalers]
+        scalers = [*(watch.scaler for watch in self.watches() if watch.scaler), *self._seen_scalers]
         return any(scaler.is_enabled() and scaler.get_scale() >= _HOPELESS_SCALE for scaler in scalers)
 
 

@@ -15,13 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from safeops._faults import optimizers
 from safeops._native import library
 from safeops._torch_internals import PLAIN_TYPES, local_part
 from safeops._watch import tape
-from safeops._watch.model import Hook
 from safeops._watch.records import Sink
 
 if TYPE_CHECKING:
@@ -47,11 +44,6 @@ class StepRecorder:
         self._session = session
         self._thread = _Thread()
 
-    def open(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(register_optimizer_step_pre_hook(Hook(self._begin)))
-        stack.enter_context(register_optimizer_step_post_hook(Hook(self._end)))
-        stack.enter_context(optimizers.observed_by(self))
-
     def before_check(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
         """Clipping, for one, comes after backward."""
         if scaler is not None:
@@ -70,9 +62,9 @@ class StepRecorder:
         if library.exchange_stepping(None):  # a line search has moved the parameters
             self._record(optimizer)
         yield
-        self._begin(optimizer)
+        self.begin(optimizer)
 
-    def _begin(self, optimizer: Optimizer, *_: Any) -> None:
+    def begin(self, optimizer: Optimizer) -> None:
         parameters = _parameters(optimizer)
         before = _Before(
             values=[library.look_at_each(_local_parts(parameters))], sequence_number=library.sequence_number()
@@ -86,7 +78,7 @@ class StepRecorder:
         self._thread.before[optimizer] = before
         library.exchange_stepping(0)
 
-    def _end(self, optimizer: Optimizer, *_: Any) -> None:
+    def end(self, optimizer: Optimizer) -> None:
         library.exchange_stepping(None)
         self._record(optimizer)
 

@@ -14,6 +14,7 @@ from safeops._native import library
 from safeops._watch.places import WatchedPlace
 
 Value = Any  # a library.Value: what one tensor held at one moment. It is complete after the next wait
+Cause = tuple[int, int]
 _NUMBERS = (math.nan, math.inf, -math.inf)
 SOFTMAXES = ("softmax", "log_softmax", "_softmax", "_log_softmax", "softmin")
 ADDING_A_MASK = ("baddbmm", "addmm", "scaled_dot_product_attention")
@@ -70,7 +71,7 @@ class Birth(NamedTuple):
         return self if is_mask or (given.is_foreign and not given.memory.shape) else given.origin
 
     @property
-    def cause(self) -> tuple[int, int]:
+    def cause(self) -> Cause:
         """The same for all that one call made, or that one tensor brought."""
         origin = self.origin
         return origin.call.sequence_number, origin.memory.storage if origin.is_foreign else 0

@@ -1,10 +1,13 @@
 """`python -m safeops run`. Each launch imports torch twice, so each test asks several things."""
 
 import json
+import os
+import sys
 import textwrap
 
 import pytest
 
+from safeops import _run
 from tests.support import ROOT, run_python
 
 BAD_CALL = "torch.ones(3)[torch.tensor([5])]"
@@ -90,3 +93,23 @@ def test_under_torchrun_with_a_row_sharded_table(script):
 def test_it_needs_a_program():
     result = run_python("-m", "safeops", "run", "--eager")
     assert (result.returncode, "name a script" in result.stderr) == (2, True)
+
+
+def test_a_command_on_the_path(script, tmp_path, monkeypatch):
+    script(f'#!/bin/sh\necho "$1"\nexec "{sys.executable}" -c "import torch; {BAD_CALL}"\n', "train").chmod(0o755)
+    (tmp_path / "project" / "train").mkdir(parents=True)  # a folder of the same name is no program
+    monkeypatch.chdir(tmp_path / "project")
+    result = run_python("-m", "safeops", "run", "train", "--help", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert (result.returncode, result.stdout, "OutOfBoundsError" in result.stderr) == (1, "--help\n", True)
+
+
+def test_what_counts_as_a_command(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script("#!/bin/sh\n", "launch.sh").chmod(0o755)
+    script("#!/usr/bin/env python3\n", "tool").chmod(0o755)
+    script("print()", "pytest")
+    assert [_run._executable(name) for name in ("launch.sh", "tool", "pytest", "missing.py", "-m")] == [
+        str(tmp_path / "launch.sh"), None, None, None, None,
+    ]  # fmt: skip
+    with pytest.raises(SystemExit, match="pytets is neither a file here nor a command on PATH"):
+        _run._executable("pytets")

@@ -218,6 +218,27 @@ def test_the_way_into_the_engine():
     assert seen == [(output,), internals.ENGINE_CALL] * 2 + [internals.ENGINE_CALL]
 
 
+def test_wrappers_of_the_engine_leave_in_any_order():
+    stock, seen = torch.autograd._engine_run_backward, []
+    first, second = (internals.around_backward(lambda run, _, n=n: (seen.append(n), run())[1]) for n in (1, 2))
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    torch.ones((), requires_grad=True).backward()
+    second.__exit__(None, None, None)
+    assert (seen, torch.autograd._engine_run_backward) == ([2], stock)
+
+
+def test_a_frame_that_dynamo_passes_over():
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    @internals.passed_over_by_dynamo
+    def outer(x):
+        return torch.compiler.is_compiling(), inner(x).item()
+
+    call = torch.compiler.disable(lambda x: outer(x), recursive=False)
+    assert torch.compile(lambda x: call(x + 1), backend="eager")(torch.zeros(())) == (False, 2)
+
+
 def test_the_running_node():
     nodes = []
 

@@ -266,7 +266,8 @@ def test_the_build_command_prepares_an_image(site, obeying_permissions):
 
 
 def test_a_child_of_safeops_run_can_build(site):
-    (site.root / "safeops" / "_run" / "__init__.py").write_text("def guard_this_process(*request): print('guarded')")
+    with (site.root / "safeops" / "__init__.py").open("a") as package:
+        package.write("import sys\nif hasattr(sys.meta_path[0], 'safeops_request'): print('guarded')")
     request = json.dumps({"options": {}, "eager": False, "home": str(site.root)})
     startup = f"{site.root / 'safeops' / '_run' / 'startup'}{os.pathsep}{site.root}"
     result = site.run("-c", "import torch", SAFEOPS_RUN=request, PYTHONPATH=startup)

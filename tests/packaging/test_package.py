@@ -39,7 +39,7 @@ def test_public_names_and_signatures():
 
 def test_every_op_is_in_the_table_of_cases():
     ops = {name for name in safeops.__all__ if "finite" in getattr(getattr(safeops, name), "__annotations__", ())}
-    ops.remove("convert")
+    ops -= {"convert", "configure", "options", "guard", "enable"}
     ops |= {f"torch_scatter.{name}" for name in safeops.torch_scatter.__all__}
     assert set(STOCK_NAMES) <= ops <= {case.name for case in CASES}
 
@@ -52,6 +52,8 @@ def test_imports_run_one_way():
         *layers.split(),
         "torch_scatter",
         "_convert",
+        "_notebook",
+        "_pytest_hooks",
         "_run",
         "_demo",
         "_self_test",

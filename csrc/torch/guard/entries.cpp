@@ -29,6 +29,7 @@
 
 #include "torch/guard/intercept.h"
 #include "torch/guard/state.h"
+#include "torch/guard/stock_errors.h"
 #include "torch/tracking.h"
 
 namespace safeops::guard {
@@ -47,9 +48,12 @@ class Entry final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, Keys keys, torch::jit::Stack* stack) {
     if (!wants(keys)) return op.redispatchBoxed(next(keys), stack);
-    Call call(overload_, *stack, next(keys));
-    if (key_ == Key::BackendSelect) return intercept_beneath_autograd(call);
-    is_autograd_ ? intercept_above_autograd(call) : intercept_above_vmap(call);
+    const auto intercept = [&] {
+      Call call(overload_, *stack, next(keys));
+      if (key_ == Key::BackendSelect) return intercept_beneath_autograd(call);
+      is_autograd_ ? intercept_above_autograd(call) : intercept_above_vmap(call);
+    };
+    C10_UNLIKELY(state & kQuotesStock) ? quoting_stock(overload_, *stack, next(keys), intercept) : intercept();
   }
 
   Keys next(Keys keys) const {
@@ -62,7 +66,7 @@ class Entry final : public c10::OperatorKernel {
   // A quick look, which spares most calls the boxing of their arguments.
   bool wants(Keys keys) const {
     const uint8_t now = state.load(std::memory_order_relaxed);
-    if (C10_LIKELY(!(now & kOn)) && (!(now & kHasGoneOn) || !in_backward())) return false;
+    if (C10_LIKELY(!is_on(now)) && (!(now & kHasGoneOn) || !in_backward())) return false;
     if (key_ == Key::BackendSelect && !covers(next(keys).highestPriorityTypeId())) return false;
     if (runtime::interception().is_on) return false;
     // Only the boxed call can ask whether its device is capturing a graph.

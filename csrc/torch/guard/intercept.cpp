@@ -114,7 +114,7 @@ void leave_to_stock_autograd(Call& call, const Policy& policy) {
 }  // namespace
 
 Policy::Policy(const Rule& rule, bool is_capturing) : options(runtime::options_in_force()) {
-  const bool is_on = state & kOn;
+  const bool is_on = guard::is_on();
   const bool would_raise =
       is_on && !is_capturing && runtime::destination_for(*options.on_fault).kind == runtime::Destination::kRaise;
   const Rerun run = rerun(would_raise);

@@ -9,19 +9,27 @@
 
 #include <atomic>
 
+#include "runtime/scopes.h"
 #include "torch/indexing.h"
 
 namespace safeops::guard {
 
 enum State : uint8_t {
-  kOn = 1,
+  kOn = 1,           // for the whole process
   kHasGoneOn = 2,    // some call did not wait to raise
   kHasSurvived = 4,  // and some fault was not raised on the spot
+  kOnInSomeScope = 8,
+  kQuotesStock = 16,
 };
 inline std::atomic<uint8_t> state{0};
 
 inline void set_state(State bit, bool is_set) {
   if (static_cast<bool>(state & bit) != is_set) is_set ? state |= bit : state &= ~bit;
+}
+
+// For this thread or task.
+inline bool is_on(uint8_t now = state) {
+  return now & kOn || (now & kOnInSomeScope && runtime::is_in_scope_that(&runtime::Scope::guards));
 }
 
 bool in_backward();

@@ -14,12 +14,15 @@ namespace py = pybind11;
 void bind_entries(py::module_& module);
 void bind_host(py::module_& module);
 void bind_options(py::module_& module);
+void bind_scopes(py::module_& module);
 void bind_guard(py::module_& module);
 void bind_scans(py::module_& module);
 void bind_watch(py::module_& module);
 
 // Dynamo can guard on an attribute, and not on a call.
 void publish_options(py::handle module);
+
+runtime::ScopePtr current_scope();
 
 // Python's strings may hold lone surrogates, as those from os.fsdecode do.
 inline std::string to_utf8(py::handle text) {

@@ -19,7 +19,7 @@ class Parameter {
     const auto optional = argument.type()->cast<c10::OptionalType>();
     is_optional_ = optional != nullptr;
     kind_ = (optional ? optional->getElementType() : argument.type())->kind();
-    if (argument.name() == "on_fault") choices_ = runtime::kOnFaultNames;
+    if (argument.name() == "on_fault") choices_ = runtime::kOnFaultChoices;
     if (argument.name() == "finite") choices_ = runtime::kFiniteNames;
   }
 

@@ -37,6 +37,7 @@ void bind_guard(py::module_& module) {
     publish_options(self);
   });
   module.def("set_has_survived", [](bool has_survived) { guard::set_state(guard::kHasSurvived, has_survived); });
+  module.def("set_quotes_stock", [](bool quotes) { guard::set_state(guard::kQuotesStock, quotes); });
   module.def("guarded_overloads", &describe_overloads);
   py::set names;
   for (const guard::Rule& rule : guard::rules()) {

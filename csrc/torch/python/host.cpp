@@ -58,6 +58,8 @@ class PythonHost final : public runtime::Host {
     });
   }
 
+  runtime::ScopePtr current_scope() override { return python::current_scope(); }
+
   // Python returns the exception and does not raise it, which keeps its own frames out of the traceback.
   void deliver(const runtime::Report& report) override {
     with_gil([&] {
@@ -123,9 +125,8 @@ py::tuple to_python(const Fault& fault) {
 }
 
 py::object to_python(const runtime::Destination& destination) {
-  if (destination.kind == runtime::Destination::kCollect) return py::int_(destination.collect_depth);
-  constexpr const char* kNames[] = {"defer", "warn", nullptr, "raise"};
-  return py::str(kNames[destination.kind]);
+  constexpr const char* kNames[] = {"defer", "warn", "collect", "raise"};
+  return py::make_tuple(kNames[destination.kind], destination.collect_depth, destination.scope);
 }
 
 void bind_host(py::module_& module) {
@@ -195,6 +196,24 @@ std::pair<Text, Tensor> running_lookup(const Tensor& ids) {
     const pybind11::tuple answer = python::seen_by_python().attr("running_lookup")(ids);
     return std::pair(python::to_text(answer[0]), answer[1].cast<Tensor>());
   });
+}
+
+void quoting_stock(const std::string& op, c10::function_ref<void()> intercept, c10::function_ref<void()> stock) {
+  namespace py = pybind11;
+  try {
+    intercept();
+  } catch (python_error& thrown) {
+    python::with_gil([&] {
+      thrown.restore();
+      const py::error_already_set caught;
+      if (caught.trace()) PyException_SetTraceback(caught.value().ptr(), caught.trace().ptr());
+      const py::cpp_function run_stock([&] { stock(); }, py::call_guard<py::gil_scoped_release>());
+      const py::object quoted = py::module_::import("safeops._guard.stock_errors").attr("quoted");
+      const py::object error = quoted(caught.value(), op, run_stock);
+      PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
+      python::throw_current_exception();
+    });
+  }
 }
 
 void throw_assertion_error(const std::string& message) {

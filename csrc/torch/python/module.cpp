@@ -20,6 +20,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_entries(module);
   python::bind_host(module);
   python::bind_options(module);
+  python::bind_scopes(module);
   python::bind_guard(module);
   python::bind_scans(module);
   python::bind_watch(module);

@@ -58,6 +58,15 @@ ValuePtr look_at(const Tensor& tensor, bool distrusts_host) {
   return floats.defined() ? look(floats, {true, distrusts_host}, [] { return call_here({}, Call::kOp); }) : nullptr;
 }
 
+// Null unless the tape says that it may be bad, so that memory which nothing writes to is not read again and again.
+ValuePtr look_if_written(const Tensor& tensor) {
+  const Unobserved unobserved;
+  const Tensor floats = floats_of(tensor);
+  if (!floats.defined()) return nullptr;
+  const auto writers = writers_of(floats);
+  return std::all_of(writers.begin(), writers.end(), std::logical_not()) ? nullptr : look_at(tensor, false);
+}
+
 // Each of `written` has been updated from its own in each list of `inputs`.
 std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tensor>& written,
                                   const std::vector<Values>& inputs) {
@@ -89,8 +98,9 @@ void bind_watch(py::module_& module) {
   });
   module.def(
       "stop_observing", [](bool is_forked) { stop_observing(), clear_tape(is_forked); }, py::arg("is_forked") = false);
+  module.def("set_observes_everywhere", &set_observes_everywhere);
   module.def("take_leaves", &take_leaves);
-  module.def("take_last_tested", [] { return exchange_last_tested(nullptr); }, without_gil);
+  module.def("take_last_tested", [](uint64_t owner) { return exchange_last_tested(owner, nullptr); }, without_gil);
   module.def("is_in_function", &is_in_function);
   module.def("look", &look_at, py::arg("tensor"), py::arg("distrusts_host") = false, without_gil);
   module.def(
@@ -101,11 +111,12 @@ void bind_watch(py::module_& module) {
         return values;
       },
       without_gil);
+  module.def("look_if_written", &look_if_written, without_gil);
   module.def("record_step", &record_step, without_gil);
   module.def("exchange_stepping", &exchange_stepping);
-  module.def("take_gradients", [] {
+  module.def("take_gradients", [](uint64_t owner) {
     py::list taken;
-    for (const Gradient& gradient : take_gradients())
+    for (const Gradient& gradient : take_gradients(owner))
       taken.append(py::make_tuple(gradient.value, as_python(gradient.leaf)));
     return taken;
   });

@@ -85,16 +85,29 @@ class ObservedFunction final : public Observed {
   const RunningFunction* outer_;
 };
 
-std::vector<Gradient>& gradients = *new std::vector<Gradient>;
+std::atomic<bool> observes_everywhere{false};
+
+bool is_observed() { return observes_everywhere || runtime::is_in_scope_that(&runtime::Scope::watches); }
+
+// This and `leaves` are by owner.
+auto& gradients = *new std::unordered_map<uint64_t, std::vector<Gradient>>;
 
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 constexpr size_t kMostLeaves = 1 << 14;
-auto& leaves = *new std::unordered_map<const c10::TensorImpl*, WeakTensor>;
+auto& leaves = *new std::unordered_map<uint64_t, std::unordered_map<const c10::TensorImpl*, WeakTensor>>;
 
-void note_leaf(const Tensor& leaf) {
+void note_leaf(uint64_t owner, const Tensor& leaf) {
   const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
-  if (leaves.size() >= kMostLeaves) leaves.clear();  // those that are still in use come back
-  leaves.try_emplace(leaf.unsafeGetTensorImpl(), leaf.getIntrusivePtr());
+  auto& own = leaves[owner];
+  if (own.size() >= kMostLeaves) own.clear();  // those that are still in use come back
+  own.try_emplace(leaf.unsafeGetTensorImpl(), leaf.getIntrusivePtr());
+}
+
+template <class ByOwner>
+auto take_from(ByOwner& all, uint64_t owner) {
+  const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
+  const auto entry = all.extract(owner);
+  return entry ? std::move(entry.mapped()) : typename ByOwner::mapped_type();
 }
 
 // It ends before the hooks in which DDP and FSDP mix the gradient with other ranks'.
@@ -106,11 +119,12 @@ class ObservedAccumulation final : public Observed {
     const Unobserved unobserved;
     const Tensor floats = floats_of(leaf_.grad()), own = floats_of(leaf_);
     if (!floats.defined() || !own.defined()) return;
-    note_leaf(leaf_);
+    const uint64_t owner = runtime::current_owner();
+    note_leaf(owner, leaf_);
     ValuePtr value = look(floats, {.needs_positions = true}, [] { return call_here("backward", Call::kOp); });
     if (!value) return;
     const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
-    gradients.push_back({std::move(value), Description(own)});
+    gradients[owner].push_back({std::move(value), Description(own)});
   }
 
  private:
@@ -133,7 +147,7 @@ std::unique_ptr<at::ObserverContext> start_node(const at::RecordFunction& record
 }
 
 std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
-  if (thread.is_busy || record.scope() == at::RecordScope::USER_SCOPE) return nullptr;
+  if (thread.is_busy || record.scope() == at::RecordScope::USER_SCOPE || !is_observed()) return nullptr;
   if (record.scope() == at::RecordScope::BACKWARD_FUNCTION) return start_node(record);
   if (thread.skipped_in_step && !c10::GradMode::is_enabled() && !guard::in_backward()) {
     ++*thread.skipped_in_step;
@@ -165,7 +179,7 @@ void end(const at::RecordFunction& record, at::ObserverContext* context) {
 }
 
 void see_own_kernel(const Text& op, const Tensor& written, at::TensorList read) {
-  if (thread.is_busy || thread.skipped_in_step || !ops::interpreter::knows_this_thread()) return;
+  if (thread.is_busy || thread.skipped_in_step || !is_observed() || !ops::interpreter::knows_this_thread()) return;
   const Unobserved unobserved;
   const Tensor floats = floats_of(written);
   if (!floats.defined()) return;
@@ -199,25 +213,23 @@ void stop_observing() {
   at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
   ops::kernels::write_observer = nullptr;
   thread.skipped_in_step.reset();
-  take_gradients();
-  take_leaves();
-  exchange_last_tested(nullptr);
   forget_nodes();
+  const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
+  gradients.clear();
+  leaves.clear();
 }
+
+void set_observes_everywhere(bool everywhere) { observes_everywhere = everywhere; }
 
 std::optional<int64_t> exchange_stepping(std::optional<int64_t> skipped_ops) {
   return std::exchange(thread.skipped_in_step, skipped_ops);
 }
 
-std::vector<Gradient> take_gradients() {
-  const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
-  return std::exchange(gradients, {});
-}
+std::vector<Gradient> take_gradients(uint64_t owner) { return take_from(gradients, owner); }
 
-std::vector<Tensor> take_leaves() {
+std::vector<Tensor> take_leaves(uint64_t owner) {
   std::vector<Tensor> alive;
-  const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
-  for (const auto& [address, weak] : std::exchange(leaves, {})) {
+  for (const auto& [address, weak] : take_from(leaves, owner)) {
     if (auto leaf = weak.lock()) alive.emplace_back(std::move(leaf));
   }
   return alive;

@@ -10,6 +10,8 @@ namespace safeops::watch {
 
 void start_observing();
 void stop_observing();
+// Or else only the threads and tasks whose scope watches are observed.
+void set_observes_everywhere(bool everywhere);
 
 // An optimizer's step counts as one op, which Python records. Both take or give the ops that it has run unwatched.
 std::optional<int64_t> exchange_stepping(std::optional<int64_t> skipped_ops);
@@ -18,11 +20,11 @@ struct Gradient {
   ValuePtr value;
   Description leaf;
 };
-// Those of leaves that were accumulated since the last call, and are not known to be finite.
-std::vector<Gradient> take_gradients();
+// Those of leaves that were accumulated since the last call, and are not known to be finite. `owner` is a Scope's.
+std::vector<Gradient> take_gradients(uint64_t owner);
 
 // Those that were given a gradient since the last call.
-std::vector<Tensor> take_leaves();
+std::vector<Tensor> take_leaves(uint64_t owner);
 
 // Whether this thread is inside a torch.autograd.Function, as a reentrant checkpoint is.
 bool is_in_function();

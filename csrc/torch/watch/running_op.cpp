@@ -108,7 +108,7 @@ void RunningOp::finish(c10::ArrayRef<c10::IValue> results) {
     written.push_back(floats.storage().unsafeGetStorageImpl());
   };
   if (signature_.is_test && !is_rewritten_ && !arguments_.empty() && arguments_[0].floats.defined()) {
-    exchange_last_tested(value_of(arguments_[0]));
+    exchange_last_tested(runtime::current_owner(), value_of(arguments_[0]));
   }
   if (signature_.is_handing_over && !is_rewritten_) {
     if (const Tensor floats = floats_of(arguments_.at(0).tensor); floats.defined()) forget(floats);

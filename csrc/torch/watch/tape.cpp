@@ -93,12 +93,13 @@ class Tape {
 
   void clear(bool is_forked) {
     memories_ = {};
+    last_tested.clear();
     if (is_forked) in_flight_.clear();  // or else the next wait zeroes those slots
     for (const ValuePtr& value : std::exchange(unresolved_, {})) value->inputs.clear(), value->operands.clear();
   }
 
   int slots = kCensusSlots;
-  ValuePtr last_tested;
+  std::unordered_map<uint64_t, ValuePtr> last_tested;  // by owner
 
  private:
   void push(const ValuePtr& value) {
@@ -225,8 +226,12 @@ c10::SmallVector<ValuePtr, 3> writers_of(const Tensor& floats) {
   return writers;
 }
 
-ValuePtr exchange_last_tested(ValuePtr value) {
-  return with_tape([&](Tape& tape) { return std::exchange(tape.last_tested, std::move(value)); });
+ValuePtr exchange_last_tested(uint64_t owner, ValuePtr value) {
+  return with_tape([&](Tape& tape) {
+    const auto before = tape.last_tested.extract(owner);
+    if (value) tape.last_tested.emplace(owner, std::move(value));
+    return before ? before.mapped() : nullptr;
+  });
 }
 
 void forget(const Tensor& floats) {

@@ -33,7 +33,7 @@ struct Look {
 ValuePtr look(const Tensor& floats, Look how, c10::function_ref<CallPtr()> reader);
 
 // The last Value that the program read as a number, or tested for NaN. It may be about to stop because of that.
-ValuePtr exchange_last_tested(ValuePtr value);
+ValuePtr exchange_last_tested(uint64_t owner, ValuePtr value);
 
 // Waits for the censuses in flight, and resolves every Value. False during the capture of a graph.
 bool settle();

@@ -15,14 +15,22 @@ from typing import Any
 
 
 class _GuardAfterImport:
+    """Imports safeops after torch. The package then looks for this, and switches the guard on.
+
+    It cannot be left to a loader of ours: pytest puts its own finder first for the package of any plugin.
+    """
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.safeops_request = request
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if name not in ("torch", "safeops"):
             return None
         finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if name == "safeops" and (spec is None or spec.origin is None):  # it was run from a source tree
-            spec = importlib.machinery.PathFinder.find_spec(name, [_REQUEST["home"]])
-        if spec is not None and spec.loader is not None:
+            spec = importlib.machinery.PathFinder.find_spec(name, [self.safeops_request["home"]])
+        if name == "torch" and spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 
@@ -38,11 +46,7 @@ class _Loader:
         if module.__spec__ is not None:
             module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        if module.__name__ == "safeops":
-            sys.meta_path.remove(_FINDER)
-            run = importlib.import_module("safeops._run")
-            run.guard_this_process(_REQUEST["options"], _REQUEST["eager"], _REQUEST.get("watch", False))
-        elif "safeops" not in sys.modules:  # if it is there, it is what imported torch
+        if "safeops" not in sys.modules:  # if it is there, it is what imported torch
             try:
                 importlib.import_module("safeops")
             except Exception as error:  # a child in another environment, whose torch must still import
@@ -59,7 +63,5 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 
 if "SAFEOPS_RUN" in os.environ:
-    _REQUEST = json.loads(os.environ["SAFEOPS_RUN"])
-    _FINDER = _GuardAfterImport()
-    sys.meta_path.insert(0, _FINDER)
+    sys.meta_path.insert(0, _GuardAfterImport(json.loads(os.environ["SAFEOPS_RUN"])))
 _run_the_shadowed_sitecustomize()

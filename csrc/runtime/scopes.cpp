@@ -1,0 +1,58 @@
+#include "runtime/scopes.h"
+
+#include <utility>
+
+#include "runtime/host.h"
+
+namespace safeops::runtime {
+
+std::atomic<int> owned_scopes{0};
+
+namespace {
+
+std::atomic<int> open_scopes{0};
+thread_local const ScopePtr* of_forward = nullptr;
+
+void count(const Scope& scope, int change) {
+  open_scopes += change;
+  if (scope.owner != 0) owned_scopes += change;
+}
+
+}  // namespace
+
+void open(Scope& scope) {
+  if (!scope.is_open.exchange(true)) count(scope, 1);
+}
+
+void close(Scope& scope) {
+  if (scope.is_open.exchange(false)) count(scope, -1);
+}
+
+ScopePtr innermost_open(ScopePtr scope) {
+  while (scope && !scope->is_open) scope = scope->parent;
+  return scope;
+}
+
+ScopePtr current_scope() {
+  if (open_scopes == 0) return nullptr;
+  return of_forward ? innermost_open(*of_forward) : host().current_scope();
+}
+
+bool is_in_scope_that(bool Scope::* does) {
+  const ScopePtr innermost = owned_scope();
+  for (const Scope* scope = innermost.get(); scope; scope = scope->parent.get()) {
+    if (scope->is_open && scope->*does) return true;
+  }
+  return false;
+}
+
+InScopeOfForward::InScopeOfForward(const ScopePtr& forward) : scope_(innermost_open(forward)) {
+  if (scope_ && (scope_->owner == 0 || scope_->owner == current_owner())) scope_ = nullptr;
+  if (scope_) outer_ = std::exchange(of_forward, &scope_);
+}
+
+InScopeOfForward::~InScopeOfForward() {
+  if (scope_) of_forward = outer_;
+}
+
+}  // namespace safeops::runtime
