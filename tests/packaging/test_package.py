@@ -54,6 +54,7 @@ def test_imports_run_one_way():
         "_convert",
         "_notebook",
         "_pytest_hooks",
+        "integrations",
         "_run",
         "_demo",
         "_self_test",
