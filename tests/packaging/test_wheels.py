@@ -90,7 +90,7 @@ def test_a_micromamba_that_is_only_a_shell_function(tmp_path, monkeypatch):
 
 
 def wheel_of(folder, name=NAME, more=(), less=()):
-    files = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("safeops/**/*.py")}
+    files = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("safeops/**/*.py")} | {"pytest_safeops.py"}
     files |= {f"safeops/_lib/{path.relative_to(ROOT)}" for path in package.binding_sources()}
     files |= {"safeops/py.typed", "safeops/_lib/libsafeops.so", "safeops/_lib/manifest.json", *BINDINGS}
     with zipfile.ZipFile(folder / name, "w") as archive:
@@ -109,6 +109,7 @@ def wheel_of(folder, name=NAME, more=(), less=()):
         ({"less": BINDINGS[:1]}, "a binding for each of torch 2.12, 2.13"),
         ({"less": ["safeops/_lib/csrc/core/checks.h"]}, "lacks safeops/_lib/csrc/core/checks.h"),
         ({"less": ["safeops/_ops/gather.py"]}, "lacks safeops/_ops/gather.py"),
+        ({"less": ["pytest_safeops.py"]}, "lacks pytest_safeops.py"),
     ],
 )
 def test_a_flawed_wheel_is_refused(flaw, message, tmp_path):
