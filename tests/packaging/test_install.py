@@ -116,7 +116,7 @@ def test_every_place_names_the_same_versions():
 def test_the_sdist_holds_all_that_a_build_and_the_tests_need(source, monkeypatch):
     folders = ("csrc", "build_support", "safeops", "tests", "examples", "benchmarks", "scripts", "docs")
     needed = {path for folder in folders for path in (source / folder).rglob("*.*")}
-    needed |= {source / name for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE")}
+    needed |= {source / name for name in ("setup.py", "pyproject.toml", "pytest_safeops.py", "README.md", "LICENSE")}
     (source / "safeops" / "_lib").mkdir()
     (source / "safeops" / "_lib" / "manifest.json").touch()
     with tarfile.open(build_sdist(source, monkeypatch)) as archive:
