@@ -96,6 +96,22 @@ def by_group(name):
     return Case(f"torch_scatter.{name}", name, call, [3, 0, 3, 0], ((4, 2),))
 
 
+def by_segment(reduce):
+    name = f"segment_{reduce}_coo".replace("__", "_")
+
+    def call(m, i, s, **o):
+        if m is reference:
+            return getattr(grouped, f"scatter_{reduce or 'sum'}")(s, i, 0, SIZE).to(s.dtype)
+        result = getattr(m.torch_scatter, name)(s, i, dim_size=SIZE, **o)
+        return result[0] if reduce in ("min", "max") else result
+
+    return Case(f"torch_scatter.{name}", name, call, [0, 0, 3, 3], ((4, 2),))
+
+
+def gather_coo(m, i, s, **o):
+    return stock.index_select(s, 0, i) if m is reference else m.torch_scatter.gather_coo(s, i, **o)
+
+
 def put(name, accumulate):
     def call(m, i, x, v, **o):
         rows = torch.arange(3, device=i.device)
@@ -158,6 +174,8 @@ CASES = [
     # It takes no index, so a gather follows it.
     Case("check_finite", "gather", lambda m, i, x, **o: m.gather(m.check_finite(x, **o), 0, i, **o), GRID, ((5, 3),)),
     *map(by_group, grouped.NAMES),
+    *map(by_segment, ["", "sum", "add", "mean", "min", "max"]),
+    Case("torch_scatter.gather_coo", "gather_coo", gather_coo, [0, 3, 3, 4], ((5, 2),)),
 ]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -24,10 +24,13 @@ SAFEOPS_INLINE T load(const char* address) {
 #endif
 }
 
-// For host kernels. Device code stores through cuda/primitives.cuh.
 template <class T>
-inline void store(char* address, const T& value) {
+SAFEOPS_INLINE void store(char* address, const T& value) {
+#if defined(__CUDA_ARCH__)
+  *reinterpret_cast<T*>(address) = value;
+#else
   std::memcpy(address, &value, sizeof(T));
+#endif
 }
 
 template <class To, class From>

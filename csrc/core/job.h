@@ -1,12 +1,29 @@
 // What an op asks of a device.
 #pragma once
 
+#include <variant>
+
 #include "core/problem.h"
 
 namespace safeops {
 
 // Those before kGather take the arguments of a scatter.
-enum class Action { kScan, kAssign, kSum, kProduct, kMax, kMin, kGather, kSanitize, kBag };
+enum class Action {
+  kScan,
+  kAssign,
+  kSum,
+  kProduct,
+  kMax,
+  kMin,
+  kFill,  // assigns the job's constant, and reads nothing of `dense`
+  kGather,
+  kSpread,  // a gather, through a formula
+  kSanitize,
+  kBag,
+  kDivide,  // each row of a matrix by a count that is given
+  kLoss,
+  kTask,
+};
 
 constexpr bool reduces(Action action) { return action >= Action::kSum && action <= Action::kMin; }
 
@@ -66,6 +83,22 @@ SAFEOPS_INLINE bool overflowed(const MagnitudeTest& finite, T before, T after) {
   return finite.rejects(after) && !finite.rejects(before);
 }
 
+// What each element that an index names is divided by, once its terms are in.
+enum class Divisor { kNone, kTerms, kTermsAndSelf };
+
+// Where each extreme was first found, as contiguous int64 in the shape of the results.
+struct Places {
+  char* data;    // null if nobody asks
+  int64_t none;  // for a NaN, and where no term won
+  // For a scatter, whose tensors are then contiguous: the bytes of a step along the indexed dimension, and the steps.
+  Divider by_step, by_length;
+
+  SAFEOPS_INLINE int64_t of_term(int64_t dense_offset) const {
+    const int64_t steps = by_step.divide(dense_offset);
+    return steps - by_length.divide(steps) * none;
+  }
+};
+
 // Runs of consecutive rows of a gather, each reduced to one row of a contiguous `dense`.
 struct Bags {
   IndexArray offsets;  // contiguous
@@ -74,6 +107,7 @@ struct Bags {
   int64_t ids;
   const char* scales;  // one for each id, contiguous; or null
   bool is_mean;
+  bool may_start_late = false;  // as a CSR pointer may
 
   SAFEOPS_INLINE int64_t offset(int64_t bag) const {
     return bag < offset_count ? offsets.at(bag * (offsets.is_64_bit ? 8 : 4)) : ids;
@@ -86,19 +120,59 @@ struct Bags {
   // Offsets start at 0, never decrease, and stay within the ids.
   SAFEOPS_INLINE bool offends(int64_t bag) const {
     const int64_t raw = offset(bag);
-    return raw < 0 || raw > ids || (bag == 0 ? raw != 0 : raw < offset(bag - 1));
+    return raw < 0 || raw > ids || (bag == 0 ? raw != 0 && !may_start_late : raw < offset(bag - 1));
   }
 };
+
+// Combines each element of `first` with the value that it gathers. An index that selects nothing gives 0.
+struct Spread {
+  enum Formula { kDifference, kProduct, kQuotient, kLessProduct };
+
+  Formula formula;
+  const char* first;   // laid out as `dense` is, which it may be
+  const char* second;  // likewise. Only kLessProduct reads it
+
+  template <class T>
+  SAFEOPS_INLINE static T apply(Formula formula, T first, T second, T gathered) {
+    switch (formula) {
+      case kDifference: return first - gathered;
+      case kProduct: return first * gathered;
+      case kQuotient: return first / gathered;
+      default: return first - second * gathered;
+    }
+  }
+};
+
+// Note [Tasks]
+//
+// Work that is too light to deserve a kernel for each device is written once, as a task. Its `items` are independent.
+// `run(item)` does one, and returns a bit for each Offence that it suspects; `tally(offence, item, tally)` then
+// counts exactly, at positions that no other item has. The caller owns the task until the job has been launched.
+struct Subscripts;
+struct BagNumbers;
+struct BagDots;
+struct UsedScalar;
+struct FreshFaults;
+using Task = std::variant<const Subscripts*, const BagNumbers*, const BagDots*, const UsedScalar*, const FreshFaults*>;
+
+struct Loss;
 
 struct Job {
   Action action;
   Dtype dtype;
-  bool scans_first;  // write nothing if an index or a value offends
-  bool is_in_place;  // others may be updating the table, so an element that no index names must not be rewritten
-  bool is_ordered;   // duplicates must combine in the same order in every run
-  Problem problem;
+  bool scans_first;    // write nothing if an index or a value offends
+  bool is_in_place;    // others may be updating the table, so an element that no index names must not be rewritten
+  bool is_ordered;     // duplicates must combine in the same order in every run
+  bool starts_afresh;  // an element that an index names forgets what it held
+  Divisor divisor;
+  Problem problem;  // of a task or a loss, it says little more than how many items there are, and what is checked
   Reduction reduction;
+  Bits constant;
+  Places places;
   Bags bags;
+  Spread spread;
+  const Loss* loss;  // the caller's, like a task
+  Task task;
 
   bool is_empty() const { return action == Action::kBag ? bags.offset_count == 0 : problem.units == 0; }
 };

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <vector>
 
+#include "core/loss.h"
+
 namespace safeops {
 namespace {
 
@@ -174,11 +176,19 @@ Job plan(const Request& request) {
   }
   if (reduces(job.action)) {
     require(is_reducible(request.dtype), "this dtype can be moved, but not summed or multiplied");
-    require(job.action < Action::kMax || is_ordered(request.dtype), "this dtype has no order");
-    job.reduction = {job.action, request.is_signed, request.alpha != nullptr, {0, 0}, order_of(table)};
+    require((job.action != Action::kMax && job.action != Action::kMin) || is_ordered(request.dtype),
+            "this dtype has no order");
+    require(request.divisor == Divisor::kNone || request.dtype != Dtype::kBool, "booleans have no mean");
+    job.reduction = {job.action,
+                     request.is_signed,
+                     request.alpha != nullptr,
+                     {0, 0},
+                     order_of(request.real_table ? *request.real_table : table)};
+    job.starts_afresh = request.starts_afresh;
+    job.divisor = request.divisor;
     if (request.alpha) job.reduction.alpha = load_bits(request.alpha, table.element_size);
   }
-  job.is_in_place = request.scans_first;
+  job.is_in_place = request.is_in_place || request.scans_first;
   job.scans_first = request.scans_first && problem.checks_anything() && job.action != Action::kScan;
   return job;
 }
@@ -209,7 +219,7 @@ Job plan_index_scan(const View& indices, const IndexRule& rule, bool reports, co
 Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_mean) {
   const View out = lookup.dense, ids = lookup.index;
   const Action reduction = lookup.action;
-  require(reduction == Action::kSum || reduction == Action::kMax, "a bag is a sum or a maximum");
+  require(reduces(reduction) && reduction != Action::kProduct, "a bag is a sum or an extreme");
   require(is_real_float(lookup.dtype), "bags need a real floating-point table");
   require(out.rank == 2 && out.is_contiguous() && out.sizes[1] > 0,
           "the output must be a contiguous matrix, with columns");
@@ -231,6 +241,42 @@ Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_m
   job.reduction.action = reduction;
   job.bags = {{offsets.data, offsets.element_size == 8}, offsets.numel(), out.sizes[0], ids.numel(),
               scales ? scales->data : nullptr,           is_mean};
+  return job;
+}
+
+Job plan_division(const View& sums, Dtype dtype, bool is_signed, const View& counts, Divisor divisor) {
+  require(is_reducible(dtype) && dtype != Dtype::kBool, "this dtype has no mean");
+  Job job = empty_job(Action::kDivide, dtype, sums.element_size);
+  const int64_t rows = job.problem.units = sums.numel() > 0 ? counts.numel() : 0;
+  if (rows == 0) return job;
+  require(sums.is_contiguous() && counts.is_contiguous() && counts.element_size == 8 && sums.numel() % rows == 0,
+          "each row of a contiguous tensor needs one int64 count");
+  job.problem.table = sums.data;
+  job.problem.index = {counts.data, true};
+  job.problem.unit = {sums.numel() / rows, {0, sums.element_size, 0}};
+  job.reduction.is_signed = is_signed;
+  job.divisor = divisor;
+  return job;
+}
+
+Job plan_loss(const Loss& loss, Dtype dtype, int element_size) {
+  require(is_real_float(dtype) && loss.count <= kMaxPositions, "a loss needs real floats, and at most 2^40 labels");
+  Job job = empty_job(Action::kLoss, dtype, element_size);
+  job.loss = &loss;
+  Problem& problem = job.problem;
+  problem.units = loss.count;
+  problem.rule = loss.rule;
+  problem.reports_indices = loss.reports;
+  problem.finite = loss.finite;
+  return job;
+}
+
+Job plan_task(Task task, int64_t items, int item_bytes, bool checks) {
+  require(items <= kMaxPositions, "an op can walk at most 2^40 elements");
+  Job job = empty_job(Action::kTask, Dtype::kOpaque, item_bytes);
+  job.task = task;
+  job.problem.units = items;
+  job.problem.reports_indices = checks;
   return job;
 }
 

@@ -49,6 +49,10 @@ struct Request {
   const char* alpha = nullptr;  // one element in host memory
   bool wraps = false;           // negative indices count from the end
   bool is_signed = true;
+  bool is_in_place = false;
+  bool starts_afresh = false;
+  Divisor divisor = Divisor::kNone;
+  const View* real_table = nullptr;  // if `table` only stands for its memory: an overflow is placed in this
 };
 
 // Throws unless every access of the job stays inside the three tensors.
@@ -59,8 +63,13 @@ SAFEOPS_API Job plan_value_scan(const View& values, Dtype dtype, Finite finite);
 // Checks the range of one tensor. With `copy`, a contiguous int64 tensor of its shape, also writes
 // each index there, resolved, or `rule.skipped` if it selects nothing.
 SAFEOPS_API Job plan_index_scan(const View& indices, const IndexRule& rule, bool reports, const View* copy);
-// `lookup` is a gather of rows whose `dense` is the output, one row a bag; its action is kSum or kMax.
+// `lookup` is a gather of rows whose `dense` is the output, one row a bag; its action is kSum, kMax or kMin.
 SAFEOPS_API Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_mean);
+// `counts` holds an int64 for each of the rows that `sums` falls into. A row whose count is 0 stays as it is.
+SAFEOPS_API Job plan_division(const View& sums, Dtype dtype, bool is_signed, const View& counts, Divisor divisor);
+SAFEOPS_API Job plan_loss(const Loss& loss, Dtype dtype, int element_size);
+// `item_bytes` is about what one item moves.
+SAFEOPS_API Job plan_task(Task task, int64_t items, int item_bytes, bool checks);
 
 // The length of the innermost run of positions that share an index; 1 if there is none.
 int64_t row_width(const Problem& problem);

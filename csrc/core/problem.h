@@ -61,11 +61,11 @@ struct Axis {
 };
 
 struct IndexArray {
-  const char* data;  // null stands for all zeros
+  const char* data;  // null stands for each offset itself: all zeros at stride 0, or a count at stride 1
   bool is_64_bit;
 
   SAFEOPS_INLINE int64_t at(int64_t offset) const {
-    if (data == nullptr) return 0;
+    if (data == nullptr) return offset;
     return is_64_bit ? load<int64_t>(data + offset) : load<int32_t>(data + offset);
   }
 };
@@ -74,6 +74,15 @@ struct IndexArray {
 struct Unit {
   int64_t elements;
   Offsets stride;
+};
+
+// Many terms of a sum may share one row of `dense`, as the ids of a bag share its gradient. A unit is then a row.
+struct SharedRows {
+  const char* numbers;  // an int64 for each unit, which is negative if its term is zero; or null
+  int64_t stride;
+  const char* scales;  // one element for each unit, or null
+
+  SAFEOPS_INLINE int64_t number(int64_t unit) const { return load<int64_t>(numbers + 8 * unit); }
 };
 
 struct Problem {
@@ -86,6 +95,7 @@ struct Problem {
   // A scan of one tensor has no table. It walks in memory order, and keeps its row-major position
   // in the table's offsets.
   bool is_reordered;
+  SharedRows shared;
 
   IndexRule rule;
   bool reports_indices;  // bad indices are skipped either way

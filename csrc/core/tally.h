@@ -33,7 +33,9 @@ struct Tally {
 };
 
 // In order of rank: a call reports the first kind that it found.
-enum Offence { kBadOffset, kBadIndex, kBadValue, kBadScale, kOverflow, kOffences };
+// `x[i, j]` has several index tensors, and each is tallied apart.
+inline constexpr int kMostSubscripts = 4;
+enum Offence { kBadOffset, kBadIndex, kBadValue = kBadIndex + kMostSubscripts, kBadScale, kOverflow, kOffences };
 
 struct Fault {
   Offence offence;
@@ -58,10 +60,15 @@ SAFEOPS_INLINE void tally_index(const Problem& problem, int64_t unit, Tally& tal
 // Looks at elements [begin, end) of one unit, on the side that the op reads.
 SAFEOPS_INLINE void tally_values(const Problem& problem, int64_t unit, int64_t begin, int64_t end, Tally& tally) {
   const Offsets offsets = problem.locate(unit);
-  const int64_t raw = problem.index.at(offsets.index), index = problem.rule.resolve(raw);
+  int64_t raw = problem.index.at(offsets.index);
+  const int64_t index = problem.rule.resolve(raw);
   if (!problem.rule.selects(index)) return;
   const char* values = problem.reads_table ? problem.table + offsets.table + index * problem.indexed_stride
                                            : problem.dense + offsets.dense;
+  if (problem.shared.numbers) {  // then an offender comes with the number of its row
+    if ((raw = problem.shared.number(unit)) < 0) return;
+    values += raw * problem.shared.stride;
+  }
   const int64_t stride = problem.reads_table ? problem.unit.stride.table : problem.unit.stride.dense;
 #if defined(__CUDA_ARCH__)
 #pragma unroll 1

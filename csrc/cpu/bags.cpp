@@ -1,5 +1,7 @@
-// embedding_bag. A thread owns whole bags, and keeps each total in float32 or wider.
+// Bags and segments. A thread owns whole bags, and keeps each total in float32 or wider.
 #include "core/bags.h"
+
+#include <vector>
 
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
@@ -7,161 +9,182 @@
 namespace safeops::cpu {
 namespace {
 
-// Sums 32 * kVectors bytes of each row in registers. next_row(scale) gives the rows, and null for none.
-template <class T, int kVectors, class NextRow>
-inline void sum_in_registers(float* totals, int64_t count, const NextRow& next_row) {
-  using Floats = float __attribute__((vector_size(32)));
-  using Pairs = uint32_t __attribute__((vector_size(32)));
-  constexpr int kParts = sizeof(float) / sizeof(T);
-  Floats sums[kVectors][kParts] = {};
-  for (; count > 0; --count) {
-    float scale = 1;
-    const char* const row = next_row(scale);
-    if (row == nullptr) continue;
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      Pairs bits;
-      std::memcpy(&bits, row + 32 * v, 32);
-      if constexpr (kParts == 1) {
-        sums[v][0] += scale * reinterpret_cast<Floats>(bits);
-      } else {  // a bfloat16 is the top of a float, so the even and the odd ones each take one instruction
-        sums[v][0] += scale * reinterpret_cast<Floats>(bits << 16);
-        sums[v][1] += scale * reinterpret_cast<Floats>(bits & 0xffff0000u);
+// Up to here, a loop over the ids for each column beats vectors.
+constexpr int64_t kMostScalarColumns = 3;
+
+template <class T>
+class BagReducer {
+ public:
+  BagReducer(const Job& job, const Problem& rows)
+      : rows_(rows),
+        reduction_(job.reduction),
+        bags_(job.bags),
+        places_(job.places),
+        rule_(rows.rule),
+        ids_(rows.index),
+        id_stride_(rows.rank == 1 ? rows.axes[0].stride.index : 0),
+        stride_(rows.unit.stride.table),
+        row_stride_(rows.indexed_stride) {}
+
+  Findings reduce(int64_t first, int64_t last) {
+    const int64_t columns = rows_.unit.elements;
+    for (int64_t bag = first; bag < last; ++bag) {
+      const int64_t begin = bags_.begin(bag), end = bags_.begin(bag + 1);
+      for (int64_t column = 0; columns <= kMostScalarColumns && column < columns; ++column) {
+        reduce_column(begin, end, rows_.table + column * stride_, bag * columns + column);
+      }
+      for (int64_t column = 0; columns > kMostScalarColumns && column < columns; column += kTileOf<T>) {
+        reduce_tile(begin, end, rows_.table + column * stride_, std::min(kTileOf<T>, columns - column),
+                    bag * columns + column);
       }
     }
+    found_.bad_value |= rows_.finite.fails(seen_);
+    return found_;
   }
-#pragma GCC unroll 8
-  for (int v = 0; v < kVectors; ++v) {
-    if constexpr (kParts == 1) {
-      std::memcpy(totals + 8 * v, &sums[v][0], 32);
-    } else {
-      float even[8], odd[8];
-      std::memcpy(even, &sums[v][0], 32);
-      std::memcpy(odd, &sums[v][1], 32);
-      for (int i = 0; i < 8; ++i) totals[16 * v + 2 * i] = even[i], totals[16 * v + 2 * i + 1] = odd[i];
-    }
-  }
-}
 
-// The usual bag: a sum of narrow, contiguous rows by contiguous ids. Returns how many ids selected a row.
-template <class T>
-inline int64_t sum_narrow_rows(const Bags& bags, const Problem& rows, int64_t begin, int64_t end, float* totals,
-                               bool& bad_index) {
-  const IndexRule rule{rows.rule.size, rows.rule.skipped};
-  const bool is_64_bit = rows.index.is_64_bit;
-  const char *const ids = rows.index.data, *const table = rows.table, *const scales = bags.scales;
-  const int64_t bytes = rows.unit_bytes(), row_stride = rows.indexed_stride, ahead = rows_ahead(bytes),
-                last = bags.ids - 1;
-  const auto id_at = [=](int64_t id) { return is_64_bit ? load<int64_t>(ids + 8 * id) : load<int32_t>(ids + 4 * id); };
-  int64_t members = 0, done = 0;
-  const auto sum = [&](auto vectors) {
-    for (; done + 32 * vectors <= bytes; done += 32 * vectors) {
-      int64_t id = begin;
-      members = end - begin;
-      sum_in_registers<T, vectors>(totals + done / sizeof(T), end - begin, [&](float& scale) -> const char* {
-        const uint64_t later = id_at(std::min(id + ahead, last));
-        for (int64_t line = 0; line < 32 * vectors; line += kLineBytes)
-          prefetch(table, later * row_stride + done + line);
-        const int64_t index = id_at(id);
-        if (scales) scale = widen(load<T>(scales + id * sizeof(T)));
-        ++id;
-        if (__builtin_expect(rule.selects(index), true)) return table + index * row_stride + done;
-        bad_index |= rule.offends(index);
+ private:
+  using W = Wide<T>;
+
+  int64_t index_at(int64_t id) const { return ids_.at(id_stride_ ? id * id_stride_ : rows_.locate(id).index); }
+  W scale_at(int64_t id) const { return bags_.scales ? widen(load<T>(bags_.scales + id * sizeof(T))) : 1; }
+
+  // Calls body(id, index) for each id that selects a row, and counts those.
+  template <class Body>
+  int64_t for_each_member(int64_t begin, int64_t end, const Body& body) {
+    int64_t members = end - begin;
+    for (int64_t id = begin; id < end; ++id) {
+      if (const int64_t index = index_at(id); __builtin_expect(rule_.selects(index), true)) {
+        body(id, index);
+      } else {
+        found_.bad_index |= rule_.offends(index);
         --members;
-        return nullptr;
+      }
+    }
+    return std::max<int64_t>(members, 0);
+  }
+
+  void reduce_column(int64_t begin, int64_t end, const char* table, int64_t position) {
+    W total = reduction_.identity<W>();
+    uint64_t seen = 0;
+    int64_t members;
+    if (reduction_.action == Action::kSum) {
+      members = for_each_member(begin, end, [&](int64_t id, int64_t index) {
+        total += scale_at(id) * widen(load<T>(table + index * row_stride_));
+      });
+    } else {
+      members = for_each_member(begin, end, [&](int64_t, int64_t index) {
+        const T term = load<T>(table + index * row_stride_);
+        seen |= rows_.finite.marks(term);
+        total = extreme(total, widen(term), reduction_.action == Action::kMax, true);
       });
     }
-  };
-  if constexpr (sizeof(T) == 4) sum(std::integral_constant<int, 8>{});
-  sum(std::integral_constant<int, 4>{});
-  sum(std::integral_constant<int, 2>{});
-  sum(std::integral_constant<int, 1>{});
-  return members;
-}
+    if (places_.data) find_places(begin, end, table, 1, &total, position);
+    const T result = narrow<T>(members == 0 ? 0 : bags_.is_mean ? total / members : total);
+    seen_ |= seen | rows_.finite.marks(result);
+    store(rows_.dense + position * sizeof(T), result);
+  }
 
-template <class T>
-inline Findings reduce_range(const Job& job, const Problem& rows, int64_t first, int64_t last) {
-  alignas(64) Wide<T> totals[kTileOf<T>];
-  const Bags bags = job.bags;
-  const IndexRule rule = rows.rule;
-  const IndexArray ids = rows.index;
-  const MagnitudeTest finite = rows.finite;
-  const int64_t columns = rows.unit.elements, stride = rows.unit.stride.table, row_stride = rows.indexed_stride;
-  const int64_t id_stride = rows.rank == 1 ? rows.axes[0].stride.index : 0;
-  const auto index_at = [&](int64_t id) { return ids.at(id_stride ? id * id_stride : rows.locate(id).index); };
-  const RowFetcher fetch_row(rows.unit_bytes());
-  constexpr bool kHasNarrowSum = std::is_same_v<T, float> || std::is_same_v<T, BFloat16>;
-  const bool is_narrow_sum = kHasNarrowSum && job.reduction.is_plain_sum() && stride == sizeof(T) &&
-                             rows.unit_bytes() % 32 == 0 && rows.unit_bytes() <= 2 * kPrefetchedBytes &&
-                             id_stride == (ids.is_64_bit ? 8 : 4);
-  Findings found;
-
-  for (int64_t bag = first; bag < last; ++bag) {
-    const int64_t begin = bags.begin(bag), end = bags.begin(bag + 1);
-    for (int64_t column = 0; column < columns; column += kTileOf<T>) {
-      const int64_t width = std::min(kTileOf<T>, columns - column);
-      const char* const table = rows.table + column * stride;
-      int64_t members = 0;
-      if constexpr (kHasNarrowSum) {
-        if (is_narrow_sum)
-          members = sum_narrow_rows<T>(bags, rows, begin, std::max(begin, end), totals, found.bad_index);
-      }
-      if (!is_narrow_sum) std::fill_n(totals, width, job.reduction.identity<Wide<T>>());
-      for (int64_t id = begin; !is_narrow_sum && id < end;) {
-        const char* batch[kRowsAtOnce];
-        Wide<T> scales[kRowsAtOnce];
-        int count = 0;
-        for (; count < kRowsAtOnce && id < end; ++id) {
-          const int64_t index = index_at(id), ahead = id + kRowsAtOnce < bags.ids ? index_at(id + kRowsAtOnce) : -1;
-          if (rule.selects(ahead)) fetch_row(table + ahead * row_stride);
-          found.bad_index |= rule.offends(index);
-          if (!rule.selects(index)) continue;
-          scales[count] = bags.scales ? widen(load<T>(bags.scales + id * sizeof(T))) : 1;
-          batch[count++] = table + index * row_stride;
-        }
-        members += count;
-        if (bags.scales) {
-          combine_rows<T>(totals, batch, count, width, stride,
-                          [&](Wide<T> total, T term, int r) { return total + scales[r] * widen(term); });
-        } else {
-          found.bad_value |= absorb_rows<T>(job.reduction, finite, totals, batch, count, width, stride);
-        }
-      }
-
-      const int64_t position = bag * columns + column;
-      char* const out = rows.dense + position * sizeof(T);
-      const int64_t divisor = bags.is_mean ? members : 1;
-      if (members == 0) std::fill_n(totals, width, 0);
-      for (int64_t i = 0; divisor > 1 && i < width; ++i) totals[i] /= divisor;
-      for (int64_t i = 0; i < width; ++i) store(out + i * sizeof(T), narrow<T>(totals[i]));
-      if (!finite.fails(marks_of<T>(finite, out, width))) continue;
-      found.bad_value = true;
-      for (int64_t i = 0; i < width; ++i) {
-        const Bits result = load_bits(out + i * sizeof(T), sizeof(T));
-        if (finite.rejects(result)) found.overflow.add({position + i, 0, result});
+  void reduce_tile(int64_t begin, int64_t end, const char* table, int64_t width, int64_t position) {
+    alignas(64) W totals[kTileOf<T>];
+    const RowFetcher fetch_row(rows_.unit_bytes());
+    std::fill_n(totals, width, reduction_.identity<W>());
+    int64_t members = 0;
+    for (int64_t first = begin; first < end; first += kRowsAtOnce) {
+      const char* batch[kRowsAtOnce];
+      W scales[kRowsAtOnce];
+      int count = 0;
+      members += for_each_member(first, std::min(first + kRowsAtOnce, end), [&](int64_t id, int64_t index) {
+        const int64_t ahead = id + kRowsAtOnce < bags_.ids ? index_at(id + kRowsAtOnce) : -1;
+        if (rule_.selects(ahead)) fetch_row(table + ahead * row_stride_);
+        scales[count] = scale_at(id);
+        batch[count++] = table + index * row_stride_;
+      });
+      if (bags_.scales) {
+        combine_rows<T>(totals, batch, count, width, stride_,
+                        [&](W total, T term, int r) { return total + scales[r] * widen(term); });
+      } else {
+        found_.bad_value |= absorb_rows<T>(reduction_, rows_.finite, totals, batch, count, width, stride_);
       }
     }
+    if (places_.data) find_places(begin, end, table, width, totals, position);
+
+    char* const out = rows_.dense + position * sizeof(T);
+    if (members == 0) std::fill_n(totals, width, 0);
+    for (int64_t i = 0; bags_.is_mean && members > 1 && i < width; ++i) totals[i] /= members;
+    for (int64_t i = 0; i < width; ++i) store(out + i * sizeof(T), narrow<T>(totals[i]));
+    seen_ |= marks_of<T>(rows_.finite, out, width);
   }
+
+  // Backwards, so that the first of equals is the one that stays.
+  void find_places(int64_t begin, int64_t end, const char* table, int64_t width, const W* extremes, int64_t position) {
+    char* const places = places_.data + 8 * position;
+    for (int64_t i = 0; i < width; ++i) store(places + 8 * i, places_.none);
+    for (int64_t id = end - 1; id >= begin; --id) {
+      const int64_t index = index_at(id);
+      if (!rule_.selects(index)) continue;
+      const char* const row = table + index * row_stride_;
+      for_each_element<T>(width, stride_, [&](int64_t i, int64_t at) {
+        const int64_t old = load<int64_t>(places + 8 * i), wins = -int64_t{widen(load<T>(row + at)) == extremes[i]};
+        store(places + 8 * i, old ^ ((old ^ index) & wins));
+      });
+    }
+  }
+
+  const Problem& rows_;
+  const Reduction& reduction_;
+  const Bags bags_;
+  const Places places_;
+  const IndexRule rule_;
+  const IndexArray ids_;
+  const int64_t id_stride_, stride_, row_stride_;
+  Findings found_;
+  uint64_t seen_ = 0;
+};
+
+Findings reduce_range(const Job& job, const Problem& rows, int64_t first, int64_t last) {
+  if (suits_register_sums(job, rows)) return sum_bags_in_registers(job, rows, first, last);
+  Findings found;
+  with_number(job.dtype, [&](auto number) {
+    using T = typename decltype(number)::type;
+    if constexpr (std::is_floating_point_v<Wide<T>>) {
+      found = vectorised([&] { return BagReducer<T>(job, rows).reduce(first, last); });
+    }
+  });
   return found;
+}
+
+// The first bag of each task, and then the end. Bags may be of any length, so tasks get equal sums of ids and bags.
+std::vector<int64_t> first_bags(const Bags& bags, int64_t tasks) {
+  std::vector<int64_t> firsts{0};
+  for (int64_t task = 1; task < tasks; ++task) {
+    int64_t low = firsts.back(), high = bags.count;
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      bags.begin(middle) + middle < split_point(bags.ids + bags.count, task, tasks) ? low = middle + 1 : high = middle;
+    }
+    firsts.push_back(low);
+  }
+  firsts.push_back(bags.count);
+  return firsts;
 }
 
 }  // namespace
 
 Findings reduce_bags(const Job& job) {
   const Problem rows = fold(job.problem, row_width(job.problem));
-  const int64_t count = job.bags.count;
-  const int64_t tasks = std::clamp<int64_t>(count, 1, task_count((job.bags.ids + count) * rows.unit_bytes()));
-  Findings findings;
-  with_number(job.dtype, [&](auto number) {
-    using T = typename decltype(number)::type;
-    if constexpr (std::is_floating_point_v<Wide<T>>) {
-      findings = gather_findings(tasks, [&](int64_t task) {
-        const int64_t first = split_point(count, task, tasks), last = split_point(count, task + 1, tasks);
-        return vectorised([&] { return reduce_range<T>(job, rows, first, last); });
-      });
+  const auto reduce = [&](int64_t first, int64_t last) {
+    Findings found = reduce_range(job, rows, first, last);
+    for (int64_t at = first * rows.unit.elements; found.bad_value && at < last * rows.unit.elements; ++at) {
+      const Bits result = load_bits(rows.dense + at * rows.element_size, rows.element_size);
+      if (rows.finite.rejects(result)) found.overflow.add({at, 0, result});
     }
-  });
-  return findings;
+    return found;
+  };
+  const int64_t count = job.bags.count;
+  const int64_t tasks = std::min(count, task_count((job.bags.ids + count) * (rows.unit_bytes() + 8)));
+  if (tasks <= 1) return reduce(0, count);
+  const std::vector<int64_t> firsts = first_bags(job.bags, tasks);
+  return gather_findings(tasks, [&](int64_t task) { return reduce(firsts[task], firsts[task + 1]); });
 }
 
 }  // namespace safeops::cpu

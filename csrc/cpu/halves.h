@@ -66,11 +66,11 @@ Findings merge_totals(const Job& job, char* table, const Wide<T>* second, Wide<T
 template <class T>
 Findings update_all(const Job& job, const Problem& rows, int64_t count) {
   using W = Wide<T>;
-  if constexpr (std::is_floating_point_v<W>) {
+  if constexpr (std::is_floating_point_v<W> || std::is_same_v<W, uint64_t>) {
     const Reduction& reduction = job.reduction;
     if (reduction.action != Action::kProduct && !reduction.is_scaled && suits_halves(rows, count)) {
       const auto second = new_scratch<W>(count);
-      const W identity = reduction.action == Action::kSum ? W{-0.0} : reduction.identity<W>();
+      const W identity = reduction.action == Action::kSum ? static_cast<W>(-0.0) : reduction.identity<W>();
       on_every_part(count, [&](int64_t begin, int64_t end) {
         std::fill(second.get() + begin, second.get() + end, identity);
         return Findings{};

@@ -1,6 +1,10 @@
 // The CPU kernels. Each takes a problem of at least one unit.
 #pragma once
 
+#include <memory>
+#include <optional>
+
+#include "core/counts.h"
 #include "cpu/walk.h"
 
 namespace safeops::cpu {
@@ -22,7 +26,35 @@ bool suits_float32_copy(const Job& job, const Problem& rows);
 Findings reduce_in_float32_copy(const Job& job, const Problem& rows);
 Findings reduce_sorted(const Job& job, const Problem& rows);
 
+// kMax or kMin that also notes the places.
+Findings reduce_with_places(const Job& job, const Problem& rows);
+
+// See Note [Counts].
+class CountedRows {
+ public:
+  explicit CountedRows(const Job& division);
+  CountedRows(const Job& job, const Problem& rows);
+
+  void reset() const;
+  void divide() const;
+
+ private:
+  template <class Change>
+  void change_named(const Change& change) const;
+
+  const Job& job_;
+  const Problem& rows_;
+  std::unique_ptr<Counts::Count[]> memory_;
+  Counts counts_;
+};
+
+void spread(const Job& job);
+
+std::optional<Fault> run_task(const Job& job);
+
 // This one may have no unit at all.
 Findings reduce_bags(const Job& job);
+bool suits_register_sums(const Job& job, const Problem& rows);
+Findings sum_bags_in_registers(const Job& job, const Problem& rows, int64_t first_bag, int64_t last_bag);
 
 }  // namespace safeops::cpu

@@ -82,6 +82,43 @@ struct Mover {
   Findings findings() const { return {false, copier.saw_bad_value(), {}}; }
 };
 
+// The hardware takes several lines to notice that a new row has begun. So each row is copied one step late, while
+// the next one is fetched line by line.
+template <int kVectorBytes>
+struct WideRowGatherer {
+  using Wordwise = Vector<uint64_t, kVectorBytes>;
+
+  RowCopier<0> rest;  // of a row, after its whole lines
+  int64_t bytes;
+  char* to = nullptr;
+  const char* from = nullptr;
+  Wordwise seen{};
+
+  WideRowGatherer(const MagnitudeTest& finite, int64_t row_bytes)
+      : rest{finite, row_bytes % kLineBytes}, bytes(row_bytes) {}
+
+  void visit(const char* next_from, char* next_to, int64_t) {
+    const int64_t whole = from ? bytes - rest.size() : 0;
+    for (int64_t line = 0; line < whole; line += kLineBytes) {
+      prefetch(next_from, line);
+      for (int64_t at = line; at < line + kLineBytes; at += kVectorBytes) {
+        Wordwise vector;
+        std::memcpy(&vector, from + at, kVectorBytes);
+        rest.finite.mark(vector, seen);
+        std::memcpy(to + at, &vector, kVectorBytes);
+      }
+    }
+    if (from) rest.template copy<true>(to + whole, from + whole);
+    from = next_from;
+    to = next_to;
+  }
+  void skip(char* dense) const { std::memset(dense, 0, bytes); }
+  Findings findings() {
+    visit(from, nullptr, 0);
+    return {false, rest.saw_bad_value() || rest.finite.fails(marks_in(seen)), {}};
+  }
+};
+
 struct Sanitizer {
   int64_t replacement;
 
@@ -108,7 +145,13 @@ Findings move_rows_of(const Share& share) {
 template <Action kAction>
 Findings move_rows_as(const Share& share) {
   if constexpr (kAction == Action::kGather) {
-    switch (share.problem.unit_bytes()) {
+    const int64_t bytes = share.problem.unit_bytes();
+    if (bytes > kPrefetchedBytes) {
+      return with_widest_vectors(bytes, [&](auto vector_bytes) {
+        return walk<true>(share, WideRowGatherer<vector_bytes>(share.problem.finite, bytes));
+      });
+    }
+    switch (bytes) {
       case 16: return move_rows_of<kAction, 16>(share);
       case 32: return move_rows_of<kAction, 32>(share);
       case 64: return move_rows_of<kAction, 64>(share);

@@ -45,6 +45,16 @@ bool has_avx2() {
 #endif
 }
 
+bool has_avx512() {
+#if defined(__x86_64__)
+  static const bool has = has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                          !environment_says("ATEN_CPU_CAPABILITY", "avx2");
+  return has;
+#else
+  return false;
+#endif
+}
+
 const char* instruction_set() { return has_avx2() ? "avx2" : "baseline"; }
 
 void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 namespace safeops::cpu {
 
@@ -27,12 +28,18 @@ inline int64_t split_point(int64_t total, int64_t task, int64_t tasks) {
 }
 
 bool has_avx2();
+bool has_avx512();
 
 // Compiles `body` once for each instruction set, and runs the best that this machine has. The
 // wider code exists only inlined in here, so the linker can never hand it to another caller.
 #if defined(__x86_64__)
 template <class Body>
 __attribute__((target("avx2"), flatten)) auto with_avx2(const Body& body) {
+  return body();
+}
+
+template <class Body>
+__attribute__((target("avx512f,avx512bw,avx512vl"), flatten)) auto with_avx512(const Body& body) {
   return body();
 }
 #endif
@@ -43,6 +50,23 @@ __attribute__((flatten)) auto vectorised(const Body& body) {
   if (has_avx2()) return with_avx2(body);
 #endif
   return body();
+}
+
+template <class T, int kBytes>
+struct VectorType {
+  typedef T type __attribute__((vector_size(kBytes)));
+};
+template <class T, int kBytes>
+using Vector = typename VectorType<T, kBytes>::type;
+
+// For the few loops that wider vectors speed up, since they then keep more cache lines in flight.
+// Calls body(bytes of a vector), with 64 only for rows of at least that many.
+template <class Body>
+auto with_widest_vectors([[maybe_unused]] int64_t row_bytes, const Body& body) {
+#if defined(__x86_64__)
+  if (row_bytes >= 64 && has_avx512()) return with_avx512([&] { return body(std::integral_constant<int, 64>{}); });
+#endif
+  return vectorised([&] { return body(std::integral_constant<int, 32>{}); });
 }
 
 }  // namespace safeops::cpu

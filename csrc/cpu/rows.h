@@ -42,6 +42,15 @@ inline void for_each_lane(int64_t count, const Body& body) {
   for (int64_t left = (count - done) % (kLanes / 2); left > 0; --left) body(done++);
 }
 
+// The marks in every word of a vector.
+template <class Wordwise>
+inline uint64_t marks_in(const Wordwise& seen) {
+  uint64_t words[sizeof(seen) / sizeof(uint64_t)], all = 0;
+  std::memcpy(words, &seen, sizeof(seen));
+  for (const uint64_t word : words) all |= word;
+  return all;
+}
+
 // The finiteness marks of a row.
 template <class T>
 inline uint64_t marks_of(const MagnitudeTest& finite, const void* row, int64_t count, int64_t stride = sizeof(T)) {

@@ -6,21 +6,6 @@
 namespace safeops::cpu {
 namespace {
 
-// Merges look(item, tally) over [0, items).
-template <class Look>
-Tally tally_each(int64_t items, int64_t tasks, const Look& look) {
-  Tally all;
-  std::mutex mutex;
-  parallel(tasks, [&](int64_t task) {
-    Tally own;
-    const int64_t end = split_point(items, task + 1, tasks);
-    for (int64_t item = split_point(items, task, tasks); item < end; ++item) look(item, own);
-    const std::lock_guard lock(mutex);
-    all.merge(own);
-  });
-  return all;
-}
-
 Tally recount(const Job& job, Offence offence) {
   const Bags& bags = job.bags;
   if (offence == kBadOffset) {
@@ -35,12 +20,27 @@ Tally recount(const Job& job, Offence offence) {
   });
 }
 
+bool has_bad_offset(const Bags& bags) {
+  return vectorised([bags] {
+    int64_t descents = 0;
+    const auto count_descents = [&](auto offset_type) {
+      using Offset = typename decltype(offset_type)::type;
+      const auto at = [&](int64_t bag) { return load<Offset>(bags.offsets.data + bag * sizeof(Offset)); };
+      for (int64_t bag = 1; bag < bags.offset_count; ++bag) descents += at(bag) < at(bag - 1);
+    };
+    bags.offsets.is_64_bit ? count_descents(Type<int64_t>{}) : count_descents(Type<int32_t>{});
+    // Offsets that never decrease lie between their first and their last.
+    return descents > 0 || bags.offends(0) || bags.offends(bags.offset_count - 1);
+  });
+}
+
 std::optional<Fault> diagnose(const Job& job, const Findings& findings) {
   const bool reports_indices = job.problem.reports_indices;
-  const std::pair<Offence, bool> suspicions[] = {{kBadOffset, job.action == Action::kBag && reports_indices},
-                                                 {kBadIndex, findings.bad_index && reports_indices},
-                                                 {kBadValue, findings.bad_value},
-                                                 {kBadScale, findings.bad_value && job.bags.scales}};
+  const std::pair<Offence, bool> suspicions[] = {
+      {kBadOffset, job.action == Action::kBag && reports_indices && has_bad_offset(job.bags)},
+      {kBadIndex, findings.bad_index && reports_indices},
+      {kBadValue, findings.bad_value},
+      {kBadScale, findings.bad_value && job.bags.scales}};
   for (const auto& [offence, is_suspected] : suspicions) {
     if (!is_suspected) continue;
     if (const Tally tally = recount(job, offence); tally.count > 0)
@@ -50,8 +50,9 @@ std::optional<Fault> diagnose(const Job& job, const Findings& findings) {
   return std::nullopt;
 }
 
-Findings reduce(const Job& job) {
-  const Problem rows = fold(job.problem, row_width(job.problem));
+Findings combine_terms(const Job& job, const Problem& rows) {
+  if (job.places.data) return reduce_with_places(job, rows);
+  if (rows.shared.numbers) return reduce_sorted(job, rows);
   bool is_wide = false;
   with_number(job.dtype, [&](auto number) {
     using T = typename decltype(number)::type;
@@ -61,16 +62,42 @@ Findings reduce(const Job& job) {
   return suits_float32_copy(job, rows) ? reduce_in_float32_copy(job, rows) : reduce_sorted(job, rows);
 }
 
+Findings reduce(const Job& job) {
+  const Problem rows = fold(job.problem, row_width(job.problem));
+  if (!job.starts_afresh && job.divisor == Divisor::kNone) return combine_terms(job, rows);
+  const CountedRows counted(job, rows);
+  if (job.starts_afresh) counted.reset();
+  const Findings findings = combine_terms(job, rows);
+  if (job.divisor != Divisor::kNone) counted.divide();
+  return findings;
+}
+
+Findings fill(const Job& job) {
+  Problem problem = job.problem;
+  problem.dense = reinterpret_cast<char*>(const_cast<Bits*>(&job.constant));
+  return move(problem, Action::kAssign);
+}
+
 Findings run_kernel(const Job& job) {
-  if (job.action == Action::kBag) return reduce_bags(job);
-  if (job.action == Action::kSanitize) return sanitize(job);
-  return reduces(job.action) ? reduce(job) : move(job.problem, job.action);
+  switch (job.action) {
+    case Action::kScan:
+    case Action::kAssign:
+    case Action::kGather: return move(job.problem, job.action);
+    case Action::kFill: return fill(job);
+    case Action::kSpread: return spread(job), Findings{};
+    case Action::kSanitize: return sanitize(job);
+    case Action::kBag: return reduce_bags(job);
+    case Action::kDivide: return CountedRows(job).divide(), Findings{};
+    case Action::kLoss: throw std::logic_error("safeops: on the CPU, a loss is stock's to compute");
+    default: return reduce(job);
+  }
 }
 
 }  // namespace
 
 std::optional<Fault> run(const Job& job) {
   if (job.is_empty()) return std::nullopt;
+  if (job.action == Action::kTask) return run_task(job);
   if (job.scans_first) {
     if (auto fault = diagnose(job, move(job.problem, Action::kScan))) return fault;
   }

@@ -85,6 +85,18 @@ Findings gather_findings(int64_t tasks, const Kernel& kernel) {
   return all;
 }
 
+// Merges look(item, tally) over [0, items).
+template <class Look>
+Tally tally_each(int64_t items, int64_t tasks, const Look& look) {
+  const auto own_part = [&](int64_t task) {
+    Findings own;
+    const int64_t end = split_point(items, task + 1, tasks);
+    for (int64_t item = split_point(items, task, tasks); item < end; ++item) look(item, own.overflow);
+    return own;
+  };
+  return gather_findings(tasks, own_part).overflow;  // which is merged as any tally is
+}
+
 template <class Kernel>
 Findings on_every_reader(const Problem& problem, const Kernel& kernel) {
   const int64_t tasks = reader_tasks(problem);

@@ -1,4 +1,5 @@
-// Scatter with a reduction in a 16-bit dtype, for a table that is too large to copy to float32.
+// Scatter with a reduction in a 16-bit dtype, for a table that is too large to copy to float32; and the gradient of
+// bags.
 //
 // Each thread sorts its terms by destination, and keeps each total in float32 until it is complete.
 #include <atomic>
@@ -15,8 +16,8 @@ constexpr int64_t kSortCostInBytes = 64;
 constexpr int kDigitBits = 11;
 
 struct Term {
-  uint64_t key;  // of its destination
-  const char* dense;
+  uint64_t key;       // of its destination
+  const char* dense;  // with shared rows, this points to the number of its row
 };
 
 struct TermLister {
@@ -25,8 +26,10 @@ struct TermLister {
   std::vector<Term>& terms;
   const char* table;
   Divider to_key;
+  bool has_shared_rows;
 
   void visit(char* destination, char* dense, int64_t) {
+    if (has_shared_rows && load<int64_t>(dense) < 0) return;
     terms.push_back({static_cast<uint64_t>(to_key.divide(destination - table)), dense});
   }
   void skip(char*) {}
@@ -59,6 +62,10 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const std::vect
   const Offsets stride = rows.unit.stride;
   const size_t ahead = rows_ahead(2 * rows.unit_bytes());
   const RowFetcher fetch_row(rows.unit_bytes());
+  const SharedRows shared = rows.shared;
+  const auto source_of = [&](const Term& term) {
+    return shared.numbers ? rows.dense + load<int64_t>(term.dense) * shared.stride : term.dense;
+  };
   Findings found;
 
   for (size_t begin = 0, end; begin < terms.size(); begin = end) {
@@ -73,15 +80,23 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const std::vect
       for_each_element<T>(width, stride.table, [&](int64_t i, int64_t at) { totals[i] = widen(load<T>(table + at)); });
       for (size_t term = begin; term < end;) {
         const char* batch[kRowsAtOnce];
+        Wide<T> scales[kRowsAtOnce];
         int count = 0;
         for (; count < kRowsAtOnce && term < end; ++term) {
           if (term + ahead < terms.size()) {
-            fetch_row(terms[term + ahead].dense + column * stride.dense);
+            fetch_row(source_of(terms[term + ahead]), column * stride.dense);
             if (term + ahead >= end) fetch_row(row_of(terms[term + ahead]));
           }
-          batch[count++] = terms[term].dense + column * stride.dense;
+          if (shared.scales)
+            scales[count] = widen(load<T>(shared.scales + (terms[term].dense - shared.numbers) / 8 * sizeof(T)));
+          batch[count++] = source_of(terms[term]) + column * stride.dense;
         }
-        found.bad_value |= absorb_rows<T>(job.reduction, finite, totals, batch, count, width, stride.dense);
+        if (shared.scales) {
+          combine_rows<T>(totals, batch, count, width, stride.dense,
+                          [&](Wide<T> total, T term, int r) { return add(total, multiply(scales[r], widen(term))); });
+        } else {
+          found.bad_value |= absorb_rows<T>(job.reduction, finite, totals, batch, count, width, stride.dense);
+        }
       }
 
       for (int64_t i = 0; i < width; ++i) results[i] = narrow<T>(totals[i]);
@@ -97,7 +112,12 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const std::vect
 }  // namespace
 
 Findings reduce_sorted(const Job& job, const Problem& rows) {
-  const Writers writers(rows, kSortCostInBytes);
+  Problem listed = rows;
+  if (rows.shared.numbers) {  // the ids are contiguous, so there is one axis
+    listed.dense = const_cast<char*>(rows.shared.numbers);
+    listed.axes[0].stride.dense = 8;
+  }
+  const Writers writers(listed, kSortCostInBytes);
   const KeySpace space = key_space(rows);
   std::vector<std::vector<Term>> terms(writers.tasks());
   std::atomic<bool> is_out_of_memory{false};
@@ -105,7 +125,8 @@ Findings reduce_sorted(const Job& job, const Problem& rows) {
   Findings findings = gather_findings(writers.tasks(), [&](int64_t task) {
     try {
       terms[task].reserve(rows.units / writers.tasks() * 9 / 8);
-      const TermLister lister{terms[task], rows.table, Divider::by(space.bytes_per_key)};
+      const TermLister lister{terms[task], rows.table, Divider::by(space.bytes_per_key),
+                              rows.shared.numbers != nullptr};
       const Findings found = walk_written_rows(writers.share(task), lister);
       sort_by_key(terms[task], space.count);
       return found;
@@ -118,7 +139,7 @@ Findings reduce_sorted(const Job& job, const Problem& rows) {
 
   with_number(job.dtype, [&](auto number) {
     using T = typename decltype(number)::type;
-    if constexpr (!std::is_same_v<T, Wide<T>>) {
+    if constexpr (!std::is_same_v<T, Wide<T>> || std::is_floating_point_v<T>) {
       findings.merge(gather_findings(writers.tasks(), [&](int64_t task) {
         return vectorised([&] { return reduce_runs<T>(job, rows, terms[task], space.bytes_per_key); });
       }));

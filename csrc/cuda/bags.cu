@@ -1,4 +1,4 @@
-// embedding_bag.
+// Bags and segments.
 #include "core/bags.h"
 #include "cuda/kernels.cuh"
 #include "cuda/walk.cuh"
@@ -58,11 +58,13 @@ struct Crew {
 // Every lane of the warp must call this. The lanes of one item all get its result.
 template <class T, int kCount>
 __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const Bags& bags, const Crew& crew,
-                                                      bool is_max, int64_t bag, int64_t pack, Suspicions& suspicions) {
+                                                      Action action, int64_t bag, int64_t pack,
+                                                      Suspicions& suspicions) {
   const char* const table = rows.table + pack * kCount * rows.unit.stride.table;
+  const bool is_sum = action == Action::kSum, is_max = action == Action::kMax;
   Pack<Wide<T>, kCount> totals;
 #pragma unroll
-  for (Wide<T>& total : totals.values) total = is_max ? -INFINITY : 0;
+  for (Wide<T>& total : totals.values) total = is_sum ? 0 : is_max ? -INFINITY : INFINITY;
   int64_t members = 0;
   crew.for_each_own_turn(rows, bags, bag, [&](int64_t first, int64_t end, const int64_t (&indices)[kInFlight]) {
     bool is_member[kInFlight];
@@ -86,7 +88,7 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const Wide<T> total = totals.values[i], term = widen(terms[slot].values[i]);
-        totals.values[i] = is_max ? extreme(total, term, true, true) : total + widen(scales[slot]) * term;
+        totals.values[i] = is_sum ? total + widen(scales[slot]) * term : extreme(total, term, is_max, true);
       }
     }
   });
@@ -97,7 +99,7 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Wide<T> total = totals.values[i];
-      totals.values[i] = is_max ? extreme(total, others.values[i], true, true) : total + others.values[i];
+      totals.values[i] = is_sum ? total + others.values[i] : extreme(total, others.values[i], is_max, true);
     }
   }
   Pack<T, kCount> results;
@@ -108,23 +110,50 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
   return results;
 }
 
+// Reads the bag again, from the cache, until each of its extremes has turned up.
+template <class T, int kCount>
+__device__ __forceinline__ void find_places(const Problem& rows, const Bags& bags, const Places& places, int64_t bag,
+                                            int64_t pack, const Pack<T, kCount>& extremes, int64_t position) {
+  const char* const table = rows.table + pack * kCount * rows.unit.stride.table;
+  unsigned missing = (1u << kCount) - 1;
+  const auto note = [&](int i, int64_t place) {
+    store_whole(places.data + 8 * (position + i), place);
+    missing &= ~(1u << i);
+  };
+#pragma unroll 1
+  for (int64_t id = bags.begin(bag), end = bags.begin(bag + 1); id < end && missing != 0; ++id) {
+    const int64_t index = rows.index.at(rows.locate(id).index);
+    if (!rows.rule.selects(index)) continue;
+    const auto terms = load_whole<Pack<T, kCount>>(table + index * rows.indexed_stride);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if ((missing >> i & 1) && widen(terms.values[i]) == widen(extremes.values[i])) note(i, index);
+    }
+  }
+#pragma unroll 1
+  for (int i = 0; missing != 0; ++i) {
+    if (missing >> i & 1) note(i, places.none);
+  }
+}
+
 // A thread keeps the totals of kCount columns of one bag in float32 or wider. The lane with the
 // first turn writes them, and tallies everything but the ids.
 template <class T, int kCount>
-__global__ __launch_bounds__(kThreads, 2) void bag_kernel(const __grid_constant__ Problem rows,
-                                                          const __grid_constant__ Bags bags, const bool is_max,
-                                                          const __grid_constant__ Crew crew,
-                                                          const __grid_constant__ Sink sink) {
+__global__ __launch_bounds__(kThreads,
+                             2) void bag_kernel(const __grid_constant__ Problem rows, const __grid_constant__ Bags bags,
+                                                const Action action, const __grid_constant__ Places places,
+                                                const __grid_constant__ Crew crew, const __grid_constant__ Sink sink) {
   Suspicions suspicions;
   uint64_t results_seen = 0;
   const bool leads = crew.own_turn() == 0;
   const auto position_of = [&](int64_t bag, int64_t pack) { return (bag * crew.packs.per_row + pack) * kCount; };
   crew.for_each_own_item(bags.offset_count, [&](int64_t bag, int64_t pack) {
     if (leads && pack == 0 && bag < bags.offset_count) suspicions.bad_offset |= bags.offends(bag);
-    const auto results = reduce_bag<T, kCount>(rows, bags, crew, is_max, bag, pack, suspicions);
+    const auto results = reduce_bag<T, kCount>(rows, bags, crew, action, bag, pack, suspicions);
     if (!leads || bag >= bags.count) return;
     results_seen |= rows.finite.marks(results);
     store_whole(rows.dense + position_of(bag, pack) * sizeof(T), results);
+    if (places.data) find_places(rows, bags, places, bag, pack, results, position_of(bag, pack));
   });
 
   const unsigned suspected =
@@ -177,7 +206,7 @@ void start_bags(const Job& job, const Launch& launch) {
   const Packs packs = Packs::of(rows, kCount);
   const Crew crew{packs, crew_width(job.bags, packs, kCount * sizeof(T))};
   start(bag_kernel<T, kCount>, launch, ceil_div(job.bags.offset_count * packs.per_row, crew.width) * kLanes, 1, rows,
-        job.bags, job.reduction.action == Action::kMax, crew, launch.sink);
+        job.bags, job.reduction.action, job.places, crew, launch.sink);
 }
 
 }  // namespace

@@ -31,6 +31,19 @@ Claims claim_rows(const Problem& problem, const Launch& launch, char* workspace)
 
 void sanitize(const Job& job, const Launch& launch);
 
+void fill(Problem problem, Bits constant, const Launch& launch);
+void spread(const Job& job, const Launch& launch);
+void find_places(const Job& job, const Launch& launch);
+
+size_t counts_bytes(const Job& job);
+void divide_by_counts(const Job& job, const Launch& launch, char* workspace);
+void divide(const Job& job, const Launch& launch);
+
+size_t loss_workspace_bytes(const Loss& loss);
+void compute_loss(const Job& job, const Launch& launch, char* workspace);
+
+void run_task(const Job& job, const Launch& launch);
+
 // This one may have no unit at all.
 void reduce_bags(const Job& job, const Launch& launch);
 

@@ -10,8 +10,7 @@ namespace safeops::cuda {
 // overflows; the vote keeps the block together even if its inputs change under it.
 __device__ __forceinline__ bool scan_faulted(const Sink& sink) {
   if (!sink.follows_scan) return false;
-  const PackedTally* tallies = sink.record->tallies;
-  return __syncthreads_or((tallies[kBadOffset].count | tallies[kBadIndex].count | tallies[kBadValue].count) != 0);
+  return __syncthreads_or(threadIdx.x <= kBadValue && sink.record->tallies[threadIdx.x].count != 0);
 }
 
 __device__ __forceinline__ void raise_to(Word* field, Word value) {

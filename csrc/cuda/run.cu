@@ -1,4 +1,5 @@
 // Picks the kernels for a job, and the way that its faults come back.
+#include "core/counts.h"
 #include "cuda/census.cuh"
 #include "cuda/error_buffer.cuh"
 #include "cuda/kernels.cuh"
@@ -18,35 +19,40 @@ bool needs_sort(const Job& job) {
   return reduces(job.action) && (order_matters || !can_swap(job.problem));
 }
 
+void reduce(const Job& job, const Launch& launch, char* workspace) {
+  if (job.starts_afresh) {
+    Problem unchecked = job.problem;
+    unchecked.reports_indices = false;
+    fill(unchecked, identity_of(job), launch);
+  }
+  if (needs_sort(job)) {
+    scatter_sorted(job, launch, workspace);
+  } else {
+    job.action == Action::kSum&& has_atomic_add(job.dtype) ? add_atomically(job, launch)
+                                                           : reduce_by_swapping(job, launch);
+  }
+  if (job.divisor != Divisor::kNone) divide_by_counts(job, launch, workspace);  // which the sort has done with
+  if (job.places.data) find_places(job, launch);
+}
+
 void start_kernels(const Job& job, Launch launch, bool is_conditional, char* workspace) {
+  if (job.action == Action::kTask) return run_task(job, launch);
   if (job.scans_first) scan(job.problem, launch);
   launch.sink.follows_scan = job.scans_first || is_conditional;
-  if (needs_sort(job)) return scatter_sorted(job, launch, workspace);
   switch (job.action) {
     case Action::kScan: return scan(job.problem, launch);
     case Action::kGather: return gather(job.problem, launch);
+    case Action::kSpread: return spread(job, launch);
     case Action::kSanitize: return sanitize(job, launch);
     case Action::kBag: return reduce_bags(job, launch);
+    case Action::kDivide: return divide(job, launch);
+    case Action::kLoss: return compute_loss(job, launch, workspace);
+    case Action::kFill: return fill(job.problem, job.constant, launch);
     case Action::kAssign:
+      if (needs_sort(job)) return scatter_sorted(job, launch, workspace);
       return assign(job.problem, needs_claims(job) ? claim_rows(job.problem, launch, workspace) : Claims{}, launch);
-    default:
-      return job.action == Action::kSum && has_atomic_add(job.dtype) ? add_atomically(job, launch)
-                                                                     : reduce_by_swapping(job, launch);
+    default: return reduce(job, launch, workspace);
   }
-}
-
-// A misaligned access would end the context. Torch never allocates such a tensor, but can wrap one.
-void require_alignment(const Job& job) {
-  const Problem& problem = job.problem;
-  const auto is_aligned = [](const char* pointer, int size) {
-    return reinterpret_cast<uintptr_t>(pointer) % size == 0;
-  };
-  bool holds = problem.is_reordered || is_aligned(problem.table, problem.element_size);
-  for (const char* values : {static_cast<const char*>(problem.dense), job.bags.scales})
-    holds &= is_aligned(values, problem.element_size);
-  for (const IndexArray& indices : {problem.index, job.bags.offsets})
-    holds &= is_aligned(indices.data, indices.is_64_bit ? 8 : 4);
-  require(holds, "a CUDA tensor is not aligned to the size of its elements");
 }
 
 cudaStream_t handle_of(const Stream& stream) { return static_cast<cudaStream_t>(stream.handle); }
@@ -63,12 +69,15 @@ class CudaGpu final : public Gpu {
   }
 
   size_t workspace_bytes(const Job& job) const override {
-    return needs_sort(job) ? sorted_workspace_bytes(job) : needs_claims(job) ? claims_bytes(job.problem) : 0;
+    if (job.action == Action::kLoss) return loss_workspace_bytes(*job.loss);
+    const size_t to_count = reduces(job.action) && job.divisor != Divisor::kNone ? counts_bytes(job) : 0;
+    return std::max(to_count, needs_sort(job)     ? sorted_workspace_bytes(job)
+                              : needs_claims(job) ? claims_bytes(job.problem)
+                                                  : 0);
   }
 
   void enqueue(const Job& job, const Stream& stream, const Slot& slot, char* workspace) const override {
     if (job.is_empty()) return;
-    require_alignment(job);
     const auto kernels = [&](Launch launch) { start_kernels(job, launch, slot.is_conditional, workspace); };
     ErrorBuffer::of(stream.device).run(handle_of(stream), slot, std::cref(kernels));
   }

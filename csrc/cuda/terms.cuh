@@ -23,11 +23,14 @@ struct Columns {
   int64_t pack;
   int64_t in_dense = offset_in_row(rows.unit.stride.dense), in_table = offset_in_row(rows.unit.stride.table);
 
-  // The one place where terms are read. Every number names a row, and an unwanted term is zeros.
+  // Every number names a row, and an unwanted term is zeros.
   __device__ __forceinline__ void load_terms(const int64_t (&numbers)[kInFlight], const bool (&is_wanted)[kInFlight],
                                              Term (&terms)[kInFlight]) const {
     const char* const first = rows.dense + in_dense;
     int64_t offsets[kInFlight];
+    if constexpr (kIsRealFloat<T> && kHow == Combining::kSum) {
+      if (rows.shared.numbers) return load_shared_terms(numbers, is_wanted, terms);
+    }
     locate_dense(rows, numbers, offsets);
     const Wide<T> scale = reduction.is_scaled ? widen(bit_cast<T>(reduction.alpha)) : one(Type<Wide<T>>{});
 #pragma unroll
@@ -83,6 +86,21 @@ struct Columns {
   }
 
  private:
+  __device__ __forceinline__ void load_shared_terms(const int64_t (&numbers)[kInFlight],
+                                                    const bool (&is_wanted)[kInFlight],
+                                                    Term (&terms)[kInFlight]) const {
+    const SharedRows& shared = rows.shared;
+    int64_t sources[kInFlight];
+#pragma unroll
+    for (int slot = 0; slot < kInFlight; ++slot) sources[slot] = is_wanted[slot] ? shared.number(numbers[slot]) : -1;
+#pragma unroll
+    for (int slot = 0; slot < kInFlight; ++slot) {
+      const bool counts = sources[slot] >= 0;
+      terms[slot] = {counts ? load_whole<Stored>(rows.dense + in_dense + sources[slot] * shared.stride) : Stored{},
+                     counts && shared.scales ? widen(load_whole<T>(shared.scales + numbers[slot] * sizeof(T))) : 1};
+    }
+  }
+
   __device__ __forceinline__ int64_t offset_in_row(int64_t stride) const {
     return computed_once(pack * (kCount > 1 ? int64_t{sizeof(Stored)} : stride));
   }

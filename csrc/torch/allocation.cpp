@@ -13,7 +13,8 @@ constexpr size_t kHugePageThreshold = 4 << 20;  // two huge pages, so that at le
 constexpr size_t kMostBytesOnOneThread = 64 << 10;
 
 bool is_small_host_block(const Tensor& tensor) {
-  return tensor.is_cpu() && tensor.nbytes() > 0 && tensor.nbytes() <= kMostBytesOnOneThread && tensor.is_contiguous();
+  return tensor.is_cpu() && !runtime::is_simulating() && tensor.nbytes() > 0 &&
+         tensor.nbytes() <= kMostBytesOnOneThread && tensor.is_contiguous();
 }
 
 }  // namespace
@@ -36,7 +37,12 @@ Tensor zeros(const Tensor& like, at::IntArrayRef shape, std::optional<at::Scalar
   return out;
 }
 
+Tensor full(const Tensor& like, at::IntArrayRef shape, const Scalar& value, std::optional<at::ScalarType> dtype) {
+  return empty(like, shape, dtype).fill_(value);
+}
+
 Tensor copy_of(const Tensor& tensor) {
+  kernels::view_of(tensor);  // stock's copy would read past a storage that has been shrunk
   Tensor out = empty(tensor, tensor.sizes());
   return copy_if_small(out, tensor) ? out : out.copy_(tensor);
 }
@@ -55,6 +61,7 @@ Tensor host_scalar(const Scalar& value, at::ScalarType dtype) {
     case at::kFloat: *out.mutable_data_ptr<float>() = value.toFloat(); return out;
     case at::kLong: *out.mutable_data_ptr<int64_t>() = value.toLong(); return out;
     case at::kBool: *out.mutable_data_ptr<bool>() = value.toBool(); return out;
+    case at::kDouble: *out.mutable_data_ptr<double>() = value.toDouble(); return out;
     default: return out.fill_(value);
   }
 }
@@ -62,7 +69,7 @@ Tensor host_scalar(const Scalar& value, at::ScalarType dtype) {
 Tensor constant(const Scalar& value, ShapeRef shape, const Tensor& like, std::optional<at::ScalarType> dtype) {
   const at::ScalarType type = dtype.value_or(like.scalar_type());
   if (!are_plain(like)) return like.new_full({2}, value, like.options().dtype(type)).select(0, 0).expand_symint(shape);
-  Tensor out = like.is_cpu() ? host_scalar(value, type) : empty(like, 2, type).fill_(value);
+  Tensor out = is_on_host(like) ? host_scalar(value, type) : empty(like, 2, type).fill_(value);
   out.unsafeGetTensorImpl()->set_sizes_and_strides(C10_AS_INTARRAYREF_SLOW(shape), at::DimVector(shape.size(), 0));
   return out;
 }

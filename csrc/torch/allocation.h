@@ -11,6 +11,7 @@ bool is_on_host(const Tensor& tensor);
 // For kernels: contiguous, with the dtype and device of `like`, which has real memory.
 Tensor empty(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype = {});
 Tensor zeros(const Tensor& like, at::IntArrayRef shape, std::optional<at::ScalarType> dtype = {});
+Tensor full(const Tensor& like, at::IntArrayRef shape, const Scalar& value, std::optional<at::ScalarType> dtype = {});
 Tensor copy_of(const Tensor& tensor);
 // Copies, and returns true, only if both are small and contiguous in host memory, and alike. They must not overlap.
 bool copy_if_small(const Tensor& destination, const Tensor& source);

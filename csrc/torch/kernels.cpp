@@ -1,227 +1,172 @@
+// Gathers and scatters.
 #include "torch/kernels.h"
 
 #include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
 
-#include "torch/allocation.h"
-#include "torch/spec.h"
+#include "core/subscripts.h"
+#include "torch/flat_table.h"
 
-namespace safeops::ops {
-namespace kernels {
+namespace safeops::ops::kernels {
 namespace {
 
-View index_view_of(const Tensor& index) {
-  require(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt, "an index must be int32 or int64");
-  return view_of(index);
+View dense_view_of(const Tensor& dense, const Tensor& table, bool is_written) {
+  require_one_device(table, dense);
+  require(dense.scalar_type() == table.scalar_type(), "the source and the destination must have the same dtype");
+  return view_of(dense, is_written);
 }
 
-// A table as the kernel sees it, with the dimensions that its index counts through made one.
-class FlatTable {
- public:
-  FlatTable(const Tensor& table, const Indexing& indexing, bool is_written) {
-    indexing.require_within(table.dim());
-    const int64_t first = indexing.dim, last = first + indexing.span - 1;
-    if (first < last && !table.is_contiguous()) flattened_ = table.flatten(first, last);
-    view = view_of(flattened_.defined() ? flattened_ : table, is_written);
-    if (first == last || flattened_.defined()) return;
-    sizes_ = table.sizes();
-    for (int64_t dim = first; dim < last; ++dim) sizes_[last] *= sizes_[dim];
-    sizes_.erase(sizes_.begin() + first, sizes_.begin() + last);
-    strides_.resize(sizes_.size(), 1);
-    for (size_t dim = sizes_.size() - 1; dim > 0; --dim) strides_[dim - 1] = strides_[dim] * sizes_[dim];
-    view = {view.data, static_cast<int>(sizes_.size()), sizes_.data(), strides_.data(), view.element_size};
-  }
-
-  View view;
-
- private:
-  Tensor flattened_;
-  at::DimVector sizes_, strides_;
-};
-
-Finite finite_of(const CheckConfig& check) {
-  return !check.checks_values() ? Finite::kOff : check.finite_is(FiniteMode::kNan) ? Finite::kNan : Finite::kAll;
-}
-
-void require_one_device(const Tensor& first, const Tensor& second) {
-  require(!second.defined() || first.device() == second.device(), "all tensors must be on one device");
-}
-
-Request request_for(Action action, const View& table, const Tensor& like_table, const Tensor& index,
-                    const Tensor& dense, const Indexing& indexing, const CheckConfig& check) {
-  require_one_device(like_table, index);
-  require_one_device(like_table, dense);
-  const at::ScalarType type = like_table.scalar_type();
-  require(dense.scalar_type() == type, "the source and the destination must have the same dtype");
-  return {.action = action,
-          .dtype = dtype_of(dense),
-          .table = table,
-          .index = index_view_of(index),
-          .dense = view_of(dense, action == Action::kGather),
-          .dim = indexing.dim,
-          .batch_dims = indexing.batch_dims,
-          .skipped = indexing.skipped,
-          .reports_indices = static_cast<bool>(check.index_name),
-          .finite = finite_of(check),
-          .wraps = indexing.wraps,
-          .is_signed = type != at::kByte && type != at::kUInt16 && type != at::kUInt32 && type != at::kUInt64};
-}
-
-template <class Operands>
-void launch(Job&& job, const Tensor& beside, const CheckConfig& check, const Operands& operands,
-            bool is_in_place = false) {
-  Tensor workspace;  // from torch's allocator, which keeps it for the stream and has its own out-of-memory error
-  const auto allocate = [&](size_t bytes) {
-    workspace = empty(beside, static_cast<int64_t>(bytes), at::kByte);
-    return static_cast<char*>(workspace.mutable_data_ptr());
-  };
-  const Text& subject = check.index_name ? check.index_name : check.value_name;
-  runtime::launch(job, {{check.op, subject, check.is_backward, check.place, device_number(beside)},
-                        check.options.on_fault.value_or(OnFault::kRaise),
-                        is_in_place,
-                        std::cref(operands),
-                        std::cref(allocate)});
-}
-
-void announce(const CheckConfig& check, const Tensor& written, std::initializer_list<const Tensor*> read) {
-  const WriteObserver observer = write_observer.load(std::memory_order_relaxed);
-  if (!observer) return;
-  c10::SmallVector<Tensor, 2> tensors;
-  for (const Tensor* tensor : read) tensors.push_back(*tensor);
-  observer(check.op, written, tensors);
-}
-
-// Operands are the name and the fields of a class in safeops/_faults/explain.py.
-std::string index_layout(const Tensor& index, const CheckConfig& check) {
-  return json::array("IndexLayout", check.index_name, index.sizes(), index.strides());
-}
-
-std::string move_operands(const Tensor& table, const Tensor& index, const Indexing& indexing, const CheckConfig& check,
-                          bool reads_table) {
-  return json::array("Move", json::Encoded{encode(indexing)}, reads_table, json::Encoded{index_layout(index, check)},
-                     check.value_name, name_of(table.scalar_type()), table.sizes());
+Places places_in(const Tensor& places, const Tensor& table, const Tensor& source, const Indexing& indexing) {
+  require_one_device(table, places);
+  require(is_real_float(dtype_of(table)) && table.is_contiguous() && source.is_contiguous() &&
+              indexing.is_by_element() && places.is_contiguous() && places.sizes() == table.sizes() &&
+              places.scalar_type() == at::kLong,
+          "places need contiguous floats, and an int64 for each result");
+  const int64_t length = source.size(indexing.dim);
+  const int64_t step = c10::multiply_integers(source.sizes().slice(indexing.dim + 1)) * source.element_size();
+  return {view_of(places, true).data, length, Divider::by(std::max<int64_t>(step, 1)),
+          Divider::by(std::max<int64_t>(length, 1))};
 }
 
 }  // namespace
 
-std::atomic<WriteObserver> write_observer = nullptr;
-
-Dtype dtype_of(const Tensor& tensor) {
-  using at::ScalarType;
-  switch (tensor.scalar_type()) {
-    case ScalarType::Bool: return Dtype::kBool;
-    case ScalarType::Byte:
-    case ScalarType::Char: return Dtype::kInt8;
-    case ScalarType::UInt16:
-    case ScalarType::Short: return Dtype::kInt16;
-    case ScalarType::UInt32:
-    case ScalarType::Int: return Dtype::kInt32;
-    case ScalarType::UInt64:
-    case ScalarType::Long: return Dtype::kInt64;
-    case ScalarType::Half: return Dtype::kHalf;
-    case ScalarType::BFloat16: return Dtype::kBFloat16;
-    case ScalarType::Float: return Dtype::kFloat;
-    case ScalarType::Double: return Dtype::kDouble;
-    case ScalarType::ComplexHalf: return Dtype::kComplexHalf;
-    case ScalarType::ComplexFloat: return Dtype::kComplexFloat;
-    case ScalarType::ComplexDouble: return Dtype::kComplexDouble;
-    case ScalarType::Float8_e5m2: return Dtype::kFloat8E5M2;
-    case ScalarType::Float8_e4m3fn: return Dtype::kFloat8E4M3;
-    default: return Dtype::kOpaque;
-  }
-}
-
-void require_dense(const Tensor& tensor) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      (tensor.is_cpu() || tensor.is_cuda()) && tensor.layout() == at::kStrided && !tensor.is_quantized(),
-      "safeops: takes dense tensors on the CPU or on CUDA, but got a ", tensor.toString());
-}
-
-View view_of(const Tensor& tensor, bool is_written) {
-  require_dense(tensor);
-  // A mutable pointer would make a copy-on-write tensor copy.
-  void* data = is_written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-  const View view{static_cast<char*>(data), static_cast<int>(tensor.dim()), tensor.sizes().data(),
-                  tensor.strides().data(), static_cast<int>(tensor.element_size())};
-  // A storage can be shrunk under its tensors, as FSDP does between uses of a parameter.
-  const int64_t span = view.span_bytes(), stored = tensor.storage().nbytes();
-  require(span == 0 || (data != nullptr && tensor.storage_offset() * view.element_size + span <= stored),
-          "a tensor is larger than its storage");
-  return view;
-}
-
 void gather(const Tensor& out, const Tensor& table, const Tensor& index, const Indexing& indexing,
             const CheckConfig& check) {
-  const FlatTable flat(table, indexing, false);
-  launch(plan(request_for(Action::kGather, flat.view, table, index, out, indexing, check)), out, check,
-         [&] { return move_operands(table, index, indexing, check, true); });
+  const FlatTable flat(table, index, indexing, check, false);
+  launch(plan(flat.request(Action::kGather, dense_view_of(out, table, true))), out, check,
+         [&] { return flat.operands(true); });
   announce(check, out, {&table});
 }
 
+void spread(const Tensor& out, Spread::Formula formula, const Tensor& first, const Tensor& second, const Tensor& table,
+            const Tensor& index, const Indexing& indexing, const CheckConfig& check) {
+  require(table.scalar_type() == at::kFloat || table.scalar_type() == at::kDouble,
+          "a formula needs float32 or float64");
+  const auto operand = [&](const Tensor& tensor) {
+    require(tensor.is_contiguous() && tensor.sizes() == out.sizes(),
+            "the operands of a formula must be contiguous, and alike");
+    return dense_view_of(tensor, table, tensor.is_same(out));
+  };
+  const CheckConfig silent = check.silent();
+  const FlatTable flat(table, index, indexing, silent, false);
+  Job job = plan(flat.request(Action::kGather, operand(out)));
+  if (job.action != Action::kGather) return;  // the rows are empty
+  job.action = Action::kSpread;
+  job.spread = {formula, operand(first).data, operand(second.defined() ? second : first).data};
+  launch_unchecked(std::move(job), out, check);
+  announce(check, out, {&first, &second, &table});
+}
+
 void scatter(const Tensor& table, const Tensor& source, const Tensor& index, ScatterAction action,
-             const Indexing& indexing, const CheckConfig& check, const Scalar& alpha, bool is_in_place) {
+             const Indexing& indexing, const CheckConfig& check, const ScatterOptions& options) {
   constexpr Action kActions[] = {Action::kAssign, Action::kSum, Action::kSum, Action::kProduct,
                                  Action::kMax,    Action::kMin, Action::kScan};
-  const FlatTable flat(table, indexing, action != ScatterAction::kScan);
-  Request request = request_for(kActions[static_cast<int>(action)], flat.view, table, index, source, indexing, check);
-  request.scans_first = is_in_place;
+  const FlatTable flat(table, index, indexing, check, action != ScatterAction::kScan);
+  Request request = flat.request(kActions[static_cast<int>(action)], dense_view_of(source, table, false));
+  request.is_in_place = options.is_in_place;
+  request.scans_first = options.is_in_place && !options.is_scanned;
   request.is_ordered = action == ScatterAction::kOrderedSum || at::globalContext().deterministicAlgorithms();
+  request.starts_afresh = !options.include_self;
+  request.divisor = options.divisor;
   Tensor factor;
-  if (!is_one(alpha)) {
-    factor = host_scalar(alpha, table.scalar_type());
+  if (!is_one(options.alpha)) {
+    factor = host_scalar(options.alpha, table.scalar_type());
     request.alpha = view_of(factor).data;
   }
-  const auto operands = [&] { return move_operands(table, index, indexing, check, false); };
-  launch(plan(request), table, check, operands, is_in_place);
+  Job job = plan(request);
+  if (options.places.defined()) job.places = places_in(options.places, table, source, indexing);
+  launch(std::move(job), table, check, [&] { return flat.operands(false); }, options.is_in_place);
   if (action != ScatterAction::kScan) announce(check, table, {&source});
 }
 
-void reduce_bags(const Tensor& out, const Tensor& table, const Tensor& ids, const Tensor& offsets, const Tensor& scales,
-                 BagMode mode, int64_t skipped, const CheckConfig& check) {
-  require_one_device(table, offsets);
-  require_one_device(table, scales);
-  require(!scales.defined() || scales.scalar_type() == table.scalar_type(), "the scales must have the table's dtype");
-  Request request = request_for(Action::kGather, view_of(table), table, ids, out, kRows, check);
-  request.action = mode == BagMode::kMax ? Action::kMax : Action::kSum;
-  request.skipped = skipped;
-  const View scale_view = scales.defined() ? view_of(scales) : View{};
-  const auto operands = [&] {
-    return json::array("Bag", json::Encoded{move_operands(table, ids, kRows, check, true)}, offsets.numel(),
-                       out.sizes());
-  };
-  launch(plan_bags(request, index_view_of(offsets), scales.defined() ? &scale_view : nullptr, mode == BagMode::kMean),
-         out, check, operands);
-  announce(check, out, {&table, &scales});
+void fill(const Tensor& table, const Scalar& value, const Tensor& index, const Indexing& indexing,
+          const CheckConfig& check, bool is_in_place) {
+  const Tensor converted = host_scalar(value, table.scalar_type());
+  const CheckConfig of_indices = check.named(check.index_name, {});
+  const FlatTable flat(table, index, indexing, of_indices, true);
+  const at::DimVector shape = indexing.dense_shape(table.sizes(), index.sizes()), strides(shape.size(), 0);
+  const int size = static_cast<int>(table.element_size());
+  Request request =
+      flat.request(Action::kFill, {nullptr, static_cast<int>(shape.size()), shape.data(), strides.data(), size});
+  request.scans_first = is_in_place;
+  Job job = plan(request);
+  job.constant = load_bits(view_of(converted).data, size);
+  launch(std::move(job), table, of_indices, [&] { return flat.operands(false); }, is_in_place);
+  announce(check, table, {});
 }
 
-void scan_values(const Tensor& values, const CheckConfig& check, const std::string& operands) {
-  launch(plan_value_scan(view_of(values), dtype_of(values), finite_of(check)), values, check, [&] {
-    if (!operands.empty()) return operands;
-    return json::array("ValueScan", check.value_name, name_of(values.scalar_type()), values.sizes());
+void divide(const Tensor& sums, const Tensor& counts, Divisor divisor, const CheckConfig& check) {
+  require_one_device(sums, counts);
+  require(counts.scalar_type() == at::kLong && counts.dim() == sums.dim(),
+          "counts must be int64, and have the rank of the sums");
+  at::DimVector shape(sums.sizes());  // with one count for each row
+  for (int64_t dim = sums.dim() - 1; dim >= 0 && counts.size(dim) == 1; --dim) shape[dim] = 1;
+  const Tensor of_rows = counts.sizes() == shape ? counts.contiguous() : counts.expand(shape).contiguous();
+  launch_unchecked(plan_division(view_of(sums, true), dtype_of(sums), has_sign(sums), view_of(of_rows), divisor), sums,
+                   check);
+}
+
+bool suits_one_launch(c10::ArrayRef<Subscript> parts, at::IntArrayRef shape) {
+  const auto gaps = std::ranges::count_if(parts, [](const Subscript& part) { return !part.index.defined(); });
+  return parts.size() <= kMostSubscripts && std::ssize(shape) + gaps <= Subscripts::kMostAxes &&
+         c10::multiply_integers(shape) > 0;
+}
+
+Tensor flatten_subscripts(const Tensor& table, c10::ArrayRef<Subscript> parts, at::IntArrayRef broadcast_shape,
+                          const Tensor& values, const Indexing& indexing, const CheckConfig& check) {
+  require(suits_one_launch(parts, broadcast_shape), "too many subscripts for one launch");
+  at::DimVector shape(broadcast_shape);
+  for (const Subscript& part : parts) {
+    if (!part.index.defined()) shape.push_back(table.size(part.dim));
+  }
+  const Tensor flat = empty(table, shape, at::kLong);
+  const CheckConfig named = check.named("indices", check.value_name);
+  Subscripts task{};
+  task.items = task.count = flat.numel();
+  task.flat = view_of(flat, true).data;
+  task.reports = static_cast<bool>(named.index_name);
+  task.part_count = static_cast<int>(parts.size());
+  task.rank = std::max<int>(shape.size(), 1);
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    const int64_t size = shape.end()[-1 - axis];
+    task.axes[axis] = {size, Divider::by(std::max<int64_t>(size, 1)), {}};
+  }
+  const int gaps = static_cast<int>(shape.size() - broadcast_shape.size());
+  int64_t weight = 1;
+  for (int number = task.part_count - 1, gap = 0; number >= 0; --number) {
+    const Tensor& index = parts[number].index;
+    const int64_t size = table.size(parts[number].dim);
+    task.parts[number] = {{}, {.size = size, .wrap = size}, std::exchange(weight, weight * size)};
+    if (!index.defined()) {
+      task.axes[gap++].strides[number] = 1;
+      continue;
+    }
+    require_one_device(table, index);
+    require(at::is_expandable_to(index.sizes(), broadcast_shape), "the subscripts must broadcast");
+    const View view = index_view_of(index);
+    task.parts[number].index = array_of(view);
+    for (int axis = 0; axis < view.rank; ++axis)
+      task.axes[gaps + axis].strides[number] = view.byte_stride(view.rank - 1 - axis);
+  }
+  if (values.defined())
+    task.values = plan_value_scan(dense_view_of(values, table, false), dtype_of(values), finite_of(check)).problem;
+
+  Job job = plan_task(&task, task.items, 16 * task.part_count, task.reports || values.defined());
+  job.scans_first = values.defined();
+  launch(std::move(job), table, named, [&] {
+    std::vector<std::string> scans;
+    for (size_t number = 0; number < parts.size(); ++number) {
+      const auto& [index, dim, name] = parts[number];
+      scans.push_back(index.defined() ? index_scan_operands(name, index, task.parts[number].rule, dim) : "");
+    }
+    const std::string move = values.defined() ? move_operands(table.sizes(), table.scalar_type(),
+                                                              index_layout({}, flat), indexing, check, false)
+                                              : "";
+    std::vector<json::Encoded> encoded;
+    for (const std::string& scan : scans) encoded.push_back({scan});
+    return json::array("Subscripted", encoded, shape, gaps, json::Encoded{move});
   });
+  return flat;
 }
 
-void scan_indices(const Tensor& index, const Tensor& copy, const IndexRule& rule, std::optional<int64_t> dim,
-                  const CheckConfig& check, const std::string& operands) {
-  const View copy_view = copy.defined() ? view_of(copy, true) : View{};
-  const bool reports = static_cast<bool>(check.index_name);
-  launch(plan_index_scan(index_view_of(index), rule, reports, copy.defined() ? &copy_view : nullptr), index, check,
-         [&] {
-           if (!operands.empty()) return operands;
-           return json::array("IndexScan", json::Encoded{index_layout(index, check)}, rule.low, rule.size, rule.wrap,
-                              dim, rule.excuses_skipped ? std::optional(rule.skipped) : std::nullopt);
-         });
-}
-
-bool is_known_to_be_finite(const Tensor& values) {
-  return is_on_host(values) && !runtime::offends(plan_value_scan(view_of(values), dtype_of(values), Finite::kAll));
-}
-
-bool is_known_to_be_valid(const Tensor& index, const IndexRule& rule) {
-  return is_on_host(index) && !runtime::offends(plan_index_scan(index_view_of(index), rule, true, nullptr));
-}
-
-}  // namespace kernels
-
-std::string name_of(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
-
-}  // namespace safeops::ops
+}  // namespace safeops::ops::kernels

@@ -9,8 +9,6 @@ namespace safeops::ops {
 // The names are those in a traced graph.
 enum class ScatterAction { kAssign, kSum, kOrderedSum, kProduct, kMax, kMin, kScan };
 inline constexpr std::string_view kScatterActionNames[] = {"assign", "sum", "ordered_sum", "product", "max", "min"};
-enum class BagMode { kSum, kMean, kMax };
-inline constexpr std::string_view kBagModeNames[] = {"sum", "mean", "max"};
 
 inline bool is_sum(ScatterAction action) {
   return action == ScatterAction::kSum || action == ScatterAction::kOrderedSum;
@@ -36,14 +34,39 @@ View view_of(const Tensor& tensor, bool is_written = false);
 void gather(const Tensor& out, const Tensor& table, const Tensor& index, const Indexing& indexing,
             const CheckConfig& check);
 
-// kOrderedSum adds in float32 or wider, and the same in every run. `is_in_place` says that the table outlives a
-// raised fault, and so must be left as it was.
-void scatter(const Tensor& table, const Tensor& source, const Tensor& index, ScatterAction action,
-             const Indexing& indexing, const CheckConfig& check, const Scalar& alpha = 1, bool is_in_place = false);
+// `out = formula(first, second, gathered)`. All three are contiguous, and `out` may be `first`. `second` may be
+// undefined.
+void spread(const Tensor& out, Spread::Formula formula, const Tensor& first, const Tensor& second, const Tensor& table,
+            const Tensor& index, const Indexing& indexing, const CheckConfig& check);
 
-// `scales` may be undefined.
-void reduce_bags(const Tensor& out, const Tensor& table, const Tensor& ids, const Tensor& offsets, const Tensor& scales,
-                 BagMode mode, int64_t skipped, const CheckConfig& check);
+struct ScatterOptions {
+  Scalar alpha = 1;
+  bool is_in_place = false;  // the table outlives a raised fault, and so must be left as it was
+  bool is_scanned = false;   // an earlier launch of this call has looked for any fault that must stop the write
+  bool include_self = true;
+  Divisor divisor = Divisor::kNone;
+  // For an extreme. It holds the length of the indexed dimension, and gets the place of each first term that wins.
+  Tensor places{};
+};
+
+// kOrderedSum adds in float32 or wider, and the same in every run.
+void scatter(const Tensor& table, const Tensor& source, const Tensor& index, ScatterAction action,
+             const Indexing& indexing, const CheckConfig& check, const ScatterOptions& options = {});
+void fill(const Tensor& table, const Scalar& value, const Tensor& index, const Indexing& indexing,
+          const CheckConfig& check, bool is_in_place);
+// In place, by int64 counts that broadcast to the contiguous `sums`.
+void divide(const Tensor& sums, const Tensor& counts, Divisor divisor, const CheckConfig& check);
+
+struct Subscript {
+  Tensor index;  // undefined for a slice, which adds a dimension after those that the indices broadcast to
+  int64_t dim;
+  Text name;
+};
+bool suits_one_launch(c10::ArrayRef<Subscript> parts, at::IntArrayRef broadcast_shape);
+// One index through the consecutive dimensions of `table` that the parts are for, or -1 where one is bad.
+// With `values`, which `indexing` is about to write in place, this is also their scan.
+Tensor flatten_subscripts(const Tensor& table, c10::ArrayRef<Subscript> parts, at::IntArrayRef broadcast_shape,
+                          const Tensor& values, const Indexing& indexing, const CheckConfig& check);
 
 // With `operands`, Python has an account of its own for a fault.
 void scan_values(const Tensor& values, const CheckConfig& check, const std::string& operands = {});
@@ -51,6 +74,11 @@ void scan_values(const Tensor& values, const CheckConfig& check, const std::stri
 // `copy`, if defined, gets each index, wrapped, or `rule.skipped` for a bad one.
 void scan_indices(const Tensor& index, const Tensor& copy, const IndexRule& rule, std::optional<int64_t> dim,
                   const CheckConfig& check, const std::string& operands = {});
+
+// Checks one value, unless all of `users`, a mask or int64 labels, are `unused`.
+void scan_if_used(const Tensor& value, const Tensor& users, int64_t unused, const CheckConfig& check);
+// Checks those results whose element of `given` is finite.
+void scan_fresh_faults(const Tensor& results, const Tensor& given, const CheckConfig& check);
 
 // Looks that need no wait and report nothing, which can save a clean call some work. On a GPU they are always false.
 bool is_known_to_be_finite(const Tensor& values);

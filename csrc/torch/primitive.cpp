@@ -108,12 +108,14 @@ Tensors Primitive::save(const Arguments& arguments, const Tensor&, bool) const {
   return arguments.tensors.size() > 1 ? Tensors{arguments.tensors[1]} : Tensors{};
 }
 
-Tensors Primitive::backward(const Tensor&, c10::ArrayRef<bool>, const Saved&) const {
-  C10_THROW_ERROR(NotImplementedError, c10::str(op_->schema().name(), " has no gradient"));
-}
+Tensor Primitive::compute(const Arguments&) const { refuse("kernel"); }
 
-Tensor Primitive::tangent(at::TensorList, const Saved&) const {
-  C10_THROW_ERROR(NotImplementedError, c10::str(op_->schema().name(), " has no tangent"));
+Tensors Primitive::backward(const Tensor&, c10::ArrayRef<bool>, const Saved&) const { refuse("gradient"); }
+
+Tensor Primitive::tangent(at::TensorList, const Saved&) const { refuse("tangent"); }
+
+void Primitive::refuse(const char* what) const {
+  C10_THROW_ERROR(NotImplementedError, c10::str(op_ ? op_->schema().name() : node_name_, " has no ", what));
 }
 
 }  // namespace safeops::ops

@@ -36,13 +36,17 @@ class Primitive {
  public:
   // `schema` lists the tensors and then the extras.
   Primitive(const char* name, const char* node_name, const char* schema);
+  // Only a derivative, for a result that the caller computes. It has no op, and so can never be in a graph.
+  explicit Primitive(const char* node_name) : node_name_(node_name) {}
   virtual ~Primitive() = default;
 
   Tensor operator()(const Arguments& arguments) const;
+  // For plain tensors. Gives the history of this op to the fresh tensor that `run` returns, however it was computed.
+  Tensor differentiate(const Arguments& arguments, c10::function_ref<Tensor()> run) const;
   // Gives the first tensor the history of this op, which `mutate` applies to it in place. It must not save its output.
   void differentiate_in_place(const Arguments& arguments, c10::function_ref<void()> mutate) const;
 
-  virtual Tensor compute(const Arguments& arguments) const = 0;
+  virtual Tensor compute(const Arguments& arguments) const;
   // No more than stock saves: autograd refuses to go on if one of these is changed. By default, the index.
   virtual Tensors save(const Arguments& arguments, const Tensor& output, bool is_for_tangent) const;
   // One gradient for each tensor.
@@ -54,7 +58,7 @@ class Primitive {
  private:
   class Kernel;
 
-  Tensor differentiate(const Arguments& arguments, c10::function_ref<Tensor()> run) const;
+  [[noreturn]] void refuse(const char* what) const;
 
   const char* node_name_;
   size_t tensor_count_ = 0;

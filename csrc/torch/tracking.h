@@ -38,6 +38,9 @@ inline bool have_tangents(at::TensorList tensors) {
   return std::any_of(tensors.begin(), tensors.end(), has_tangent) && is_above_autograd();
 }
 
+// A kernel may compute the result in any way, and give it a node for backward afterwards.
+inline bool can_be_fused(at::TensorList tensors) { return are_plain(tensors) && !have_tangents(tensors); }
+
 // Nobody will ask for a derivative, or needs to see the call.
 inline bool are_untracked(at::TensorList tensors) {
   return are_plain(tensors) && !need_grad(tensors) && !have_tangents(tensors);

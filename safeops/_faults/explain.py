@@ -56,6 +56,7 @@ class Move(NamedTuple):
     value_name: str | None
     dtype: str
     table_shape: Shape
+    steps: Shape = ()  # if given, an index counts steps through memory, and each indexed dimension takes this many
 
     def explain(self, raw: RawFault) -> Finding:
         indexing = self.indexing
@@ -79,7 +80,8 @@ class Move(NamedTuple):
             source = subscript(self.index.name, as_passed(in_index, indexing.index_axes))
             notes.append(f"it {'was selected' if self.reads_table else 'is sent on'} by {source}, which is {raw.index}")
         if self.reads_table:
-            position = (*position[:dim], *unravel(raw.index % size, indexed_shape), *position[end:])
+            selected = _from_steps(raw.index, self.steps) if self.steps else unravel(raw.index % size, indexed_shape)
+            position = (*position[:dim], *selected, *position[end:])
         position = as_passed(position, indexing.table_axes if self.reads_table else indexing.dense_axes)
         return _non_finite(raw, self.dtype, self.value_name, position, walked, *notes)
 
@@ -99,14 +101,19 @@ class Bag(NamedTuple):
             return _non_finite(raw, dtype, "per_sample_weights", unravel(raw.position, ids_shape), ids)
         if raw.offence != library.BAD_OFFSET:
             return _overflow(raw, dtype, self.out_shape, "")
+        complaint = f"past the {ids:,} ids" if raw.index > ids else f"less than offsets[{raw.position - 1}]"
         if raw.position == 0:
             complaint = "but the first bag must start at 0"
-        else:
-            complaint = f"past the {ids:,} ids" if raw.index > ids else f"less than offsets[{raw.position - 1}]"
-        note = f"{raw.count:,} of {self.offset_count:,} offsets {'is' if raw.count == 1 else 'are'} invalid"
-        return Finding(
-            InvalidValueError, "offsets", (raw.position,), raw.index, raw.count, self.offset_count, complaint, (note,)
-        )
+        return _bad_offset(raw, "offsets", (self.offset_count,), complaint)
+
+
+@explainer
+class BagGradient(NamedTuple):
+    read: Move  # of each id's bag from the gradient
+    summed: Move
+
+    def explain(self, raw: RawFault) -> Finding:
+        return (self.read if raw.offence == library.BAD_VALUE else self.summed).explain(raw)
 
 
 @explainer
@@ -132,6 +139,82 @@ class ValueScan(NamedTuple):
 
     def explain(self, raw: RawFault) -> Finding:
         return _non_finite(raw, self.dtype, self.name, unravel(raw.position, self.shape), math.prod(self.shape))
+
+
+@explainer
+class OneValue(NamedTuple):
+    """The kernel says only that it offends."""
+
+    scan: ValueScan
+
+    def explain(self, raw: RawFault) -> Finding:
+        return self.scan.explain(raw._replace(position=0, count=1))
+
+
+@explainer
+class Loss(NamedTuple):
+    labels: IndexScan
+    output: ValueScan
+
+    def explain(self, raw: RawFault) -> Finding:
+        return (self.labels if raw.offence == library.BAD_INDEX else self.output).explain(raw)
+
+
+@explainer
+class Segments(NamedTuple):
+    indptr_shape: Shape
+    length: int
+    source: ValueScan  # this and the next are None if the launch read only the pointer
+    output: ValueScan
+
+    def explain(self, raw: RawFault) -> Finding:
+        if raw.offence == library.BAD_VALUE:
+            return self.source.explain(raw)
+        if raw.offence != library.BAD_OFFSET:
+            return _overflow(raw, self.output.dtype, self.output.shape, "")
+        if not 0 <= raw.index <= self.length:
+            return _bad_offset(raw, "indptr", self.indptr_shape, f"outside [0, {self.length}]")
+        before = subscript("indptr", unravel(raw.position - 1, self.indptr_shape))
+        return _bad_offset(raw, "indptr", self.indptr_shape, f"less than {before}")
+
+
+@explainer
+class Subscripted(NamedTuple):
+    """The indices of `x[i, :, j]`, walked together."""
+
+    parts: tuple[IndexScan, ...]  # None for a slice, which cannot offend
+    shape: Shape  # that they broadcast to, followed by one dimension for each slice
+    slices: int
+    values: Move  # None unless the launch scanned them
+
+    def explain(self, raw: RawFault) -> Finding:
+        if raw.offence == library.BAD_VALUE:
+            return self.values.explain(raw)
+        part = self.parts[raw.offence - library.BAD_INDEX]
+        own_shape, end = part.index.shape, len(self.shape) - self.slices
+        position = 0
+        for coordinate, size in zip(
+            unravel(raw.position, self.shape)[end - len(own_shape) : end], own_shape, strict=True
+        ):
+            position = position * size + coordinate % size
+        count = raw.count * math.prod(own_shape) // math.prod(self.shape)
+        return part.explain(raw._replace(position=position, count=count))
+
+
+def _bad_offset(raw: RawFault, name: str, shape: Shape, complaint: str) -> Finding:
+    total = math.prod(shape)
+    note = f"{raw.count:,} of {total:,} offsets {'is' if raw.count == 1 else 'are'} invalid"
+    return Finding(
+        InvalidValueError, name, unravel(raw.position, shape), raw.index, raw.count, total, complaint, (note,)
+    )
+
+
+def _from_steps(taken: int, steps: Shape) -> Shape:
+    position = [0] * len(steps)
+    for dim in sorted(range(len(steps)), key=steps.__getitem__, reverse=True):
+        if steps[dim]:
+            position[dim], taken = divmod(taken, steps[dim])
+    return tuple(position)
 
 
 def _non_finite(raw: RawFault, dtype: str, name: str | None, position: Shape, total: int, *notes: str) -> Finding:

@@ -61,7 +61,7 @@ def _decoded(value: Any) -> Any:
         case [str(name), *fields]:
             return _explainers[name](*map(_decoded, fields))
         case list():
-            return tuple(value)
+            return tuple(map(_decoded, value))
     return value
 
 

@@ -43,6 +43,24 @@ def _bags(table: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
     return table.new_empty(offsets.numel() - int(include_last_offset), table.shape[1])
 
 
+def _like_the_groups(src: Tensor, index: Tensor, size: int, *rest: Any) -> Tensor:
+    shape = list(src.shape)
+    shape[_indexing_in(rest[-1]).dim] = size
+    return src.new_empty(shape, dtype=torch.promote_types(src.dtype, torch.float32))
+
+
+def _segment_numbers(indptr: Tensor, length: int, *_: object) -> Tensor:
+    return indptr.new_empty((*indptr.shape[:-1], length), dtype=torch.int64)
+
+
+def _segment_sums(src: Tensor, indptr: Tensor, *_: object) -> Tensor:
+    return src.new_empty((torch.sym_max(indptr.numel() - 1, 0), *src.shape[1:]))
+
+
+def _repeated_rows(src: Tensor, indptr: Tensor, length: int, *_: object) -> Tensor:
+    return src.new_empty((length, *src.shape[1:]))
+
+
 def _no_result(tensor: Tensor, *_: object) -> Tensor:
     return tensor.new_empty(0, dtype=torch.bool)
 
@@ -101,6 +119,13 @@ _RULES: dict[str, tuple[Callable[..., Tensor], Callable[..., _Batched]]] = {
     "scatter": (_like_the_base, _vmap_all),
     "combine": (_like_the_base, _vmap_all),
     "embedding_bag": (_bags, _vmap_loop),
+    "bag_numbers": (_sanitized, _vmap_loop),
+    "divide": (_like_the_base, _vmap_all),
+    "softmax": (_like_the_base, _vmap_all),
+    "logsumexp": (_like_the_groups, _vmap_all),
+    "segment_numbers": (_segment_numbers, _vmap_all),
+    "sum_segments": (_segment_sums, _vmap_loop),
+    "repeat_rows": (_repeated_rows, _vmap_loop),
     "scan_finite": (_no_result, _vmap_scan),
     "scan_range": (_no_result, _vmap_scan),
     "sanitize": (_sanitized, _vmap_all),

@@ -16,6 +16,10 @@ from torch import Tensor
 def step_for(name: str) -> Callable[..., list[Any]] | None:
     if name.startswith("grouped_"):
         return _with_dim_size
+    if name.startswith("segment_") and name.endswith("coo"):
+        return _with_segment_count
+    if name == "gather_csr":
+        return _with_length
     if name in ("index_put", "index_put_"):
         return _without_masks
     return _with_classes if name == "one_hot" else None
@@ -28,6 +32,15 @@ def _size_for(index: Tensor, otherwise: int | None) -> Any:
 
 def _with_dim_size(src: Tensor, index: Tensor, dim: int, dim_size: int | None, *rest: Any) -> list[Any]:
     return [src, index, dim, _size_for(index, None) if dim_size is None else dim_size, *rest]
+
+
+def _with_segment_count(src: Tensor, index: Tensor, dim_size: int | None, *rest: Any) -> list[Any]:
+    return [src, index, _size_for(index, None) if dim_size is None else dim_size, *rest]
+
+
+def _with_length(src: Tensor, indptr: Tensor, length: None) -> list[Any]:
+    size = _size_for(indptr, None)
+    return [src, indptr, None if size is None else torch.sym_max(size - 1, 0)]
 
 
 def _with_classes(input: Tensor, num_classes: int) -> list[Any]:

@@ -73,7 +73,7 @@ def test_16_bit_sums_along_each_row(shape, layout, set_threads):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("width", [8, 16, 48, 120, 256, 272])
+@pytest.mark.parametrize("width", [8, 16, 25, 48, 100, 120, 256, 272])
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_bags_summed_in_registers(width, dtype, is_scaled, set_threads):
     set_threads(2)
@@ -89,6 +89,19 @@ def test_bags_summed_in_registers(width, dtype, is_scaled, set_threads):
     ids[-1] = 2**31 - 1
     fault = fault_of(safeops.embedding_bag, ids, table, offsets, per_sample_weights=scales, **options)
     assert fault.position == (2999,)
+
+
+@pytest.mark.parametrize("width", [257, 320, 1055])
+@pytest.mark.parametrize("column", [0, 200, -1])
+def test_wide_rows_are_gathered_one_step_late(width, column, set_threads):
+    set_threads(3)
+    table, ids = torch.randn(50, width).bfloat16(), torch.randint(49, (900,))
+    assert_equal(safeops.embedding(ids, table), table[ids])
+    table[49, column], ids[-1] = NAN, 49
+    assert fault_of(safeops.embedding, ids, table).position == (49, column % width)
+    ids[::7] = -1
+    with safeops.collect():
+        assert_equal(safeops.embedding(ids, table), table[ids].masked_fill(ids[:, None] < 0, 0))
 
 
 @pytest.mark.parametrize("include_self", [False, True])

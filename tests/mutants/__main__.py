@@ -11,6 +11,7 @@ from tests.support import ROOT
 
 FOLDER = ROOT / "build" / "mutants"
 TESTS = ["properties", "primitives", "odd_inputs", "faults", "error_slots", "family", "embedding", "torch_scatter"]
+TESTS += ["segments", "fused", "in_place"]
 TESTS += ["cpu_paths", "cuda_paths"]
 # These are slow, and would only check the same kernels again.
 LEFT_OUT = "not compile and not skewed_targets and not the_rank_is_reported"

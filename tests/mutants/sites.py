@@ -35,7 +35,7 @@ _CALLS = {
         r"[\w.]+\.mark": "mutate(#, true, false) ? @ : void()",
         r"require": "[&] { try { @; } catch (const std::runtime_error&) { if (mutate(#, true, false)) throw; } }()",
         r"is_outside": "@.mul(mutate(#, true, false))",
-        r"(?:scan::)?require_finite(?:_loss)?": "(mutate(#, true, false) ? @ : void())",
+        r"(?:scan::)?require_finite(?:_loss|_if_used|_results)?": "(mutate(#, true, false) ? @ : void())",
         r"(?:runtime::)?raise_if_faulted": "(mutate(#, true, false) ? @ : void())",
     },
 }
@@ -62,9 +62,10 @@ _EXPRESSIONS = [
     ("csrc/cpu/walk.h", "static_cast<uint64_t>(index) >= plain", "static_cast<uint64_t>(index) > plain"),
     ("csrc/cpu/walk.h", "static_cast<uint64_t>(index) >= plain", "static_cast<uint32_t>(index) >= plain"),
     ("csrc/cpu/walk.h", "rule.contains(rule.skipped)", "false"),
+    ("csrc/cpu/bag_sums.cpp", "static_cast<uint64_t>(index) >= plain", "static_cast<uint64_t>(index) > plain"),
     ("csrc/cuda/run.cu", "slot.is_conditional", "false"),
-    ("csrc/torch/ops/subscripts.cpp", "dim == 0 ? -1 : kFarBelowZero", "-1"),
-    ("csrc/torch/ops/subscripts.cpp", "dim > 1", "false"),
+    ("csrc/torch/ops/subscripts.cpp", "flat.defined() ? kFarBelowZero : -1", "-1"),
+    ("csrc/torch/ops/subscripts.cpp", "dim > parts[0].dim + 1", "false"),
     ("csrc/torch/ops/losses.cpp", "are_labels(input, target)", "false"),
     (
         "csrc/torch/ops/sparse.cpp",
@@ -76,7 +77,7 @@ _EXPRESSIONS = [
 # Mutants that no test here can catch: file, a pattern in the line followed by the change, and why.
 _EXCUSED = [
     ("csrc/cpu/bags.cpp", r"selects\(ahead", "it only guards a prefetch"),
-    ("csrc/torch/kernels.cpp", "on one device", "the simulator has no second kind of tensor; a GPU runs its test"),
+    ("csrc/torch/jobs.cpp", "on one device", "the simulator has no second kind of tensor; a GPU runs its test"),
     ("csrc/cuda/atomic_add.cu", r"selects\(index", "it matters only if the index changes while the kernel runs"),
     ("csrc/cuda/hot_row.cuh", r"selects\(index", "a bad row takes no term, and an empty total is not written"),
 ]

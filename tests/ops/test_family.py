@@ -96,7 +96,7 @@ def test_overflows_in_composite_scatters(device):
     grouped, index = safeops.torch_scatter, torch.zeros(2, dtype=torch.long, device=device)
     wide = torch.tensor([6e4, -6e4], device=device)
     assert fault_of(grouped.scatter_log_softmax, wide.half(), index).argument == "output"
-    assert fault_of(grouped.scatter_logsumexp, wide * 0, index, out=wide[:1].clone()).argument == "output"
+    assert grouped.scatter_logsumexp(wide * 0, index, out=wide[:1].clone()).tolist() == [6e4]
 
 
 def test_index_copy_promotes_under_the_cpus_autocast():

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import safeops
+from tests import grouped
 from tests.cases import SIZE, every_case
 from tests.ops.test_primitives import unmergeable
 from tests.random_calls.draw import Subclass
@@ -259,7 +260,9 @@ def test_what_is_past_a_limit_is_refused_before_any_work(device):
         lambda: safeops.embedding_bag(ids, table, ids[:1]),
         lambda: safeops.scatter_reduce(table[0], 0, ids, values, "mean"),
         lambda: safeops.scatter_reduce(table[0], 0, ids, values, "amax", include_self=False),
-        *(lambda name=name: getattr(by_group, name)(values, ids, dim_size=1) for name in by_group.__all__),
+        *(lambda name=name: getattr(by_group, name)(values, ids, dim_size=1) for name in grouped.NAMES),
+        lambda: by_group.segment_coo(values, ids, dim_size=1),
+        lambda: by_group.segment_csr(values, ids[:2]),
     ):
         with pytest.raises(RuntimeError, match=r"at most 2\^40"):
             call()

@@ -5,6 +5,7 @@ import torch
 
 import safeops
 from safeops import torch_scatter as ours
+from tests import grouped
 from tests.support import INF
 
 
@@ -47,7 +48,7 @@ def test_wrong_arguments():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", grouped.NAMES)
 def test_against_the_real_package(name, device):
     import torch_scatter
 

@@ -136,11 +136,14 @@ def test_the_wheel_script_labels_a_build_from_the_sdist(source, tmp_path, monkey
     assert f"Version: {safeops.__version__}+cpu\n" in (tmp_path / "safeops.egg-info" / "PKG-INFO").read_text()
 
 
-def test_the_baseline_instruction_set():
-    tests = ["-k", "row_widths or 16_bit or agrees_with_isfinite", "--devices=cpu", ROOT / "tests"]
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_narrower_instruction_sets(capability):
+    chosen = "row_widths or in_registers or wide_rows" + " or 16_bit or agrees_with_isfinite" * (capability == "default")
+    tests = ["-k", chosen, "--devices=cpu", ROOT / "tests"]
     script = "import sys, pytest, safeops; print(safeops._C.instruction_set()); sys.exit(pytest.main(sys.argv[1:]))"
-    result = run_python("-c", script, *tests, ATEN_CPU_CAPABILITY="default")
-    assert (result.returncode, result.stdout.split()[0]) == (0, "baseline"), result.stdout
+    result = run_python("-c", script, *tests, ATEN_CPU_CAPABILITY=capability)
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.split()[0] == ("baseline" if capability == "default" else safeops._C.instruction_set())
 
 
 @pytest.mark.slow

@@ -40,7 +40,8 @@ def test_public_names_and_signatures():
 def test_every_op_is_in_the_table_of_cases():
     ops = {name for name in safeops.__all__ if "finite" in getattr(getattr(safeops, name), "__annotations__", ())}
     ops -= {"convert", "configure", "options", "guard", "enable"}
-    ops |= {f"torch_scatter.{name}" for name in safeops.torch_scatter.__all__}
+    # A CSR pointer is no index, and has other faults. tests/ops/test_segments.py has a table for those functions.
+    ops |= {f"torch_scatter.{name}" for name in safeops.torch_scatter.__all__ if not name.endswith(("csr", "install"))}
     assert set(STOCK_NAMES) <= ops <= {case.name for case in CASES}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import safeops
+from tests import grouped
 from tests.random_calls.draw import Argument, rounded
 from tests.random_calls.faults import fault, index_fault, overflow, value_fault
 from tests.support import COMPLEX, DTYPES, FLOATS, INF, NAN
@@ -322,6 +323,35 @@ def embedding_bag(mode, draw):
     return Call("embedding_bag", function, arguments, None if is_bad.any() else result, found, is_exact=mode != "mean")
 
 
+def segment_csr(draw):
+    draw.restrict(FLOATS)
+    width = draw.choice([1, 2, 3, 4, 8, 16, 25, 64, 100] if draw.scale == "small" else [1, 8, 37, 256, 1030])
+    reduce, length = draw.choice(["sum", "mean", "min", "max"]), draw.count(width)
+    src = draw.values([length, width], "any", [NAN, INF, -INF], draw.expandable([length, width], 0.05))
+    indptr = np.sort(draw.numpy.integers(0, length + 1, draw.randint(1, 4 + length // draw.choice([2, 50]))))
+    if draw.spoils_indices and draw.chance(0.3):
+        draw.plant(indptr, [-1, 1, length, length + 1, 2**31 - 1, -(2**31)], [1, 2])
+    is_bad = (indptr < 0) | (indptr > length) | np.append(False, indptr[1:] < indptr[:-1])
+    found, result = fault(safeops.InvalidValueError, "indptr", indptr, is_bad), None
+    if not found:
+        numbers = np.searchsorted(indptr, np.arange(length), "right") - 1
+        segments = Walk.of_rows([len(indptr) - 1, width], numbers)
+        zeros = np.zeros(segments.table_shape)
+        if reduce in ("min", "max"):
+            result, overflowed = reduced(draw, segments, zeros, src.array, f"a{reduce}", include_self=False)
+        else:
+            counts = segments.counts().clip(min=1) if reduce == "mean" else 1
+            result = rounded(segments.sums(src.array) / counts, draw.dtype)
+            overflowed = overflow(zeros, result, draw.finite)
+        found = value_fault("src", src.array, segments.is_valid, draw.finite) or overflowed
+
+    def function(m, s, pointer, **o):
+        return m.torch_scatter.segment_csr(s, pointer, reduce=reduce, **o)
+
+    arguments = [src, Argument(indptr, draw.choice([torch.int64, torch.int32]), indptr.shape)]
+    return Call("segment_csr", function, arguments, result, found, is_exact=reduce != "mean", has_stock=False)
+
+
 def loss(op, draw):
     # The arithmetic is stock's, whose float32 drifts over thousands of classes.
     draw.restrict([torch.float32, torch.float64] if draw.scale == "small" else [torch.float64])
@@ -376,7 +406,7 @@ _BY_GROUP |= {"scatter_mean": "mean", "scatter_max": "amax", "scatter_min": "ami
 
 def by_group(draw):
     """Of the softmaxes and the deviation, only the faults: test_torch_scatter.py has their values."""
-    op = draw.choice(safeops.torch_scatter.__all__)
+    op = draw.choice(sorted(grouped.NAMES))
     reduce = _BY_GROUP.get(op)
     draw.restrict(FLOATS)
     draw.finite = draw.finite if reduce else "auto"
@@ -416,4 +446,5 @@ CALLS = {
     "check_range": check_range,
     "check_finite": check_finite,
     "torch_scatter": by_group,
+    "segment_csr": segment_csr,
 }

@@ -82,6 +82,7 @@ SIM_ATOMIC(atomicAdd, __nv_bfloat162,
            __floats2bfloat162_rn(__low2float(old) + __low2float(value), __high2float(old) + __high2float(value)))
 SIM_ATOMIC(atomicMax, unsigned, old < value ? value : old)
 SIM_ATOMIC(atomicMax, unsigned long long, old < value ? value : old)
+SIM_ATOMIC(atomicMin, unsigned long long, old < value ? old : value)
 SIM_ATOMIC(atomicExch, unsigned long long, value)
 #undef SIM_ATOMIC
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 
 #include "torch/allocation.h"
+#include "torch/bag_kernels.h"
 #include "torch/guard/checks.h"
 #include "torch/guard/moves.h"
 #include "torch/kernels.h"

@@ -6,6 +6,7 @@
 
 #include "torch/ops/arguments.h"
 #include "torch/ops/linear.h"
+#include "torch/ops/means.h"
 #include "torch/ops/reductions.h"
 #include "torch/ops/update.h"
 #include "torch/registration.h"
@@ -76,10 +77,10 @@ Tensor table_gradient(const Tensor& grad, const Tensor& ids, ShapeRef shape, boo
   TORCH_CHECK(!(sparse && by_frequency), "embedding_backward: scale_grad_by_freq not supported with sparse gradients");
   if (sparse) return sparse_gradient(grad, ids, shape, indexing, check);
   if (!by_frequency) return linear::accumulate(grad, ids, shape, ScatterAction::kOrderedSum, indexing, check);
-  const Tensor counts = reductions::term_counts(ids, shape, indexing, check);
+  const Tensor counts = means::term_counts(ids, shape, indexing, check);
   const Tensor frequencies = linear::gather(counts, ids, indexing, check.silent());
   // Divided in float16, the terms of a frequent row would underflow.
-  const Tensor scaled = reductions::mean_of(reductions::at_least_float32(grad), frequencies);
+  const Tensor scaled = means::divided(reductions::at_least_float32(grad), frequencies, check);
   return linear::accumulate(scaled, ids, shape, ScatterAction::kOrderedSum, indexing, check).to(grad.scalar_type());
 }
 

@@ -3,29 +3,39 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/where.h>
 
 #include "torch/allocation.h"
+#include "torch/bag_kernels.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/embedding.h"
 #include "torch/ops/linear.h"
+#include "torch/ops/means.h"
 #include "torch/ops/reductions.h"
-#include "torch/ops/scan.h"
 #include "torch/registration.h"
 #include "torch/tracking.h"
 
 namespace safeops::ops::bags {
 namespace {
 
+class Numbers final : public Primitive {
+ public:
+  using Primitive::Primitive;
+
+  Tensor compute(const Arguments& arguments) const override {
+    const auto& [tensors, extras, indexing, check] = arguments;
+    return kernels::bag_numbers(tensors[1], tensors[0], extras[1].toBool(), {extras[0].toInt(), indexing.skipped},
+                                check);
+  }
+};
+
+const Primitive& kNumbers =
+    *new Numbers("bag_numbers", nullptr, "Tensor ids, Tensor offsets, SymInt rows, bool include_last_offset");
+
 // Each id's bag, or -1 if it is in none. `ids` is flat.
-Tensor bag_numbers(const Tensor& ids, const Tensor& offsets, const SymInt& count, const SymInt& rows,
-                   int64_t padding_row, const CheckConfig& silent) {
-  const Tensor places = at::arange(ids.sym_numel(), ids.options().dtype(at::kLong));
-  const Tensor numbers = at::searchsorted(offsets.to(at::kLong).contiguous(), places, false, /*right=*/true) - 1;
-  const Tensor in_table = scan::sanitized(ids, rows, {}, silent);
-  const Tensor is_left_out = padding_row < 0 ? in_table < 0 : (in_table < 0) | (in_table == padding_row);
-  return scan::sanitized(numbers.masked_fill(is_left_out, -1), count, {}, silent);
+Tensor bag_numbers(const Tensor& ids, const Tensor& offsets, bool include_last_offset, const SymInt& rows,
+                   const Indexing& indexing, const CheckConfig& silent) {
+  return kNumbers({{ids, offsets}, {rows, include_last_offset}, indexing, silent});
 }
 
 // A finished call, and what its derivatives share.
@@ -38,19 +48,35 @@ struct Bagged {
         is_scaled(saved.extras[1].toBool()),
         out_shape{saved.tensors[1].sym_numel() - saved.extras[2].toBool(), saved.shape.at(1)},
         silent(saved.check.silent()),
-        bags(bag_numbers(ids, saved.tensors[1], out_shape[0], saved.shape[0], saved.indexing.skipped, silent)) {}
+        bags(bag_numbers(ids, saved.tensors[1], saved.extras[2].toBool(), saved.shape[0], saved.indexing, silent)) {}
 
   // Zeros for an id that is in no bag, whatever its row holds.
   Tensor rows_of(const Tensor& matrix) const {
     return linear::gather(matrix, ids.masked_fill(bags < 0, -1), kRows, silent);
   }
 
-  // `rows`, one for each id, times the derivative of its bag by it.
-  Tensor weighted(const Tensor& rows) const {
-    if (mode == BagMode::kSum)
-      return is_scaled ? rows * scales.reshape(-1).masked_fill(bags < 0, 0).unsqueeze(1) : rows;
-    const Tensor sizes = reductions::term_counts(bags, out_shape, kRows, silent);
-    return reductions::mean_of(rows, linear::gather(sizes, bags, kRows, silent));
+  // `rows`, one for each id, times its scale.
+  Tensor scaled(const Tensor& rows) const {
+    return is_scaled ? rows * scales.reshape(-1).masked_fill(bags < 0, 0).unsqueeze(1) : rows;
+  }
+
+  // `rows`, one for each bag, over its size.
+  Tensor averaged(const Tensor& rows) const {
+    return mode == BagMode::kMean ? means::divided(rows, means::term_counts(bags, out_shape, kRows, silent), silent)
+                                  : rows;
+  }
+
+  // With scratch for each id, but not for each element of its row.
+  Tensor gradient_of_table(const Tensor& grad, ShapeRef shape, bool by_frequency, const CheckConfig& check) const {
+    // In float16, the sum for a frequent row could overflow before it is divided.
+    const auto widened = [&](const Tensor& tensor) {
+      return by_frequency ? reductions::at_least_float32(tensor) : tensor;
+    };
+    const Tensor terms = widened(grad).contiguous(), sums = zeros(terms, C10_AS_INTARRAYREF_SLOW(shape));
+    kernels::add_shared_rows(sums, ids.contiguous(), terms, bags, is_scaled ? widened(scales).contiguous() : Tensor(),
+                             check);
+    if (!by_frequency) return sums;
+    return means::divided_in_place(sums, means::term_counts(ids, shape, kRows, silent), silent).to(grad.scalar_type());
   }
 
   Tensor ids, scales, table;  // the table only if `scales` has a derivative
@@ -61,6 +87,23 @@ struct Bagged {
   Tensor bags;
 };
 
+// With `places`, each maximum's row is put there too.
+Tensor reduced(Tensor table, const Tensor& ids, const Tensor& offsets, const Tensor& scales, BagMode mode,
+               bool include_last_offset, int64_t padding_row, const CheckConfig& check, Tensor* places = nullptr) {
+  require(table.dim() == 2, "the table has the wrong rank");
+  const int64_t width = table.size(1), count = offsets.numel() - include_last_offset;
+  if (width == 0) {  // the kernel checks as it goes along a row, so it needs one
+    table = zeros(table, {table.size(0), 1});
+  } else if (table.stride(1) == 0 && width > 1) {
+    table = copy_of(table);
+  }
+  const Tensor out = empty(table, {count, table.size(1)});
+  if (places) *places = empty(table, {count, width}, at::kLong);
+  kernels::reduce_bags(out, places && width > 0 ? *places : Tensor(), table, ids, offsets.contiguous(),
+                       scales.defined() ? scales.contiguous() : scales, mode, padding_row, check);
+  return width > 0 ? out : empty(table, {count, 0});
+}
+
 // Differentiable as a sum or a mean. A maximum is given a table with no gradient.
 class Bag final : public Primitive {
  public:
@@ -68,19 +111,8 @@ class Bag final : public Primitive {
 
   Tensor compute(const Arguments& arguments) const override {
     const auto& [tensors, extras, indexing, check] = arguments;
-    Tensor table = tensors[0];
-    require(table.dim() == 2, "the table has the wrong rank");
-    const int64_t width = table.size(1), count = tensors[2].numel() - extras[2].toBool();
-    if (width == 0) {  // the kernel checks as it goes along a row, so it needs one
-      table = zeros(table, {table.size(0), 1});
-    } else if (table.stride(1) == 0 && width > 1) {
-      table = copy_of(table);
-    }
-    const Tensor out = empty(table, {count, table.size(1)});
-    const Tensor scales = extras[1].toBool() ? tensors[3].contiguous() : Tensor();
-    kernels::reduce_bags(out, table, tensors[1], tensors[2].contiguous(), scales,
-                         choice_from_extra<BagMode>(kBagModeNames, extras[0]), indexing.skipped, check);
-    return width > 0 ? out : empty(table, {count, 0});
+    return reduced(tensors[0], tensors[1], tensors[2], extras[1].toBool() ? tensors[3] : Tensor(),
+                   choice_from_extra<BagMode>(kBagModeNames, extras[0]), extras[2].toBool(), indexing.skipped, check);
   }
 
   Tensors save(const Arguments& arguments, const Tensor&, bool is_for_tangent) const override {
@@ -90,11 +122,22 @@ class Bag final : public Primitive {
 
   Tensors backward(const Tensor& grad, c10::ArrayRef<bool> needed, const Saved& saved) const override {
     const Bagged call(saved);
-    const Tensor rows = linear::gather(grad, call.bags, kRows, saved.check);
+    const bool by_frequency = saved.extras[3].toBool(), sparse = saved.extras[4].toBool();
+    const Tensor of_bags = call.averaged(grad);
     Tensors grads(4);
+    if (!sparse && needed[0] && are_untracked(grad) && are_untracked(saved.tensors)) {
+      grads[0] = call.gradient_of_table(of_bags, saved.shape, by_frequency, saved.check);
+      if (needed[3] && call.is_scaled) {
+        grads[3] =
+            kernels::dot_shared_rows(call.table, call.ids.contiguous(), grad.contiguous(), call.bags, call.silent)
+                .view(call.scales.sizes());
+      }
+      return grads;
+    }
+    const Tensor rows = linear::gather(of_bags, call.bags, kRows, saved.check);
     if (needed[0]) {
-      grads[0] = embedding::table_gradient(call.weighted(rows), call.ids, saved.shape, saved.extras[3].toBool(),
-                                           saved.extras[4].toBool(), saved.indexing, saved.check);
+      grads[0] = embedding::table_gradient(call.scaled(rows), call.ids, saved.shape, by_frequency, sparse,
+                                           saved.indexing, saved.check);
     }
     if (needed[3] && call.is_scaled) {
       grads[3] = (rows * call.rows_of(call.table)).sum(-1).view_symint(call.scales.sym_sizes());
@@ -104,9 +147,10 @@ class Bag final : public Primitive {
 
   Tensor tangent(at::TensorList tangents, const Saved& saved) const override {
     const Bagged call(saved);
-    Tensor terms = call.weighted(call.rows_of(tangents[0]));
+    Tensor terms = call.scaled(call.rows_of(tangents[0]));
     if (call.is_scaled) terms = terms + call.rows_of(call.table) * tangents[3].reshape({-1, 1});
-    return linear::accumulate(terms, call.bags, call.out_shape, ScatterAction::kOrderedSum, kRows, saved.check);
+    return call.averaged(
+        linear::accumulate(terms, call.bags, call.out_shape, ScatterAction::kOrderedSum, kRows, saved.check));
   }
 };
 
@@ -114,12 +158,12 @@ const Primitive& kBag = *new Bag("embedding_bag", "SafeopsEmbeddingBagBackward",
                                  "Tensor table, Tensor ids, Tensor offsets, Tensor scales, str mode, bool is_scaled, "
                                  "bool include_last_offset, bool by_frequency, bool sparse");
 
-// The same values, gathered from the first row that holds each: that row takes the gradient.
-Tensor as_a_gather(const Tensor& maxima, const Tensor& table, Tensor ids, const Tensor& offsets, int64_t padding_row,
-                   const CheckConfig& silent) {
+// The same values, gathered from the first row that holds each: that row takes the gradient. For a tracer or a tangent.
+Tensor as_a_gather(const Tensor& maxima, const Tensor& table, Tensor ids, const Tensor& offsets,
+                   bool include_last_offset, const Indexing& indexing, const CheckConfig& silent) {
   ids = ids.reshape(-1).to(table.device());  // a meta table takes real ids
   const Tensor bags =
-      bag_numbers(ids, offsets.to(table.device()), maxima.sym_size(0), table.sym_size(0), padding_row, silent);
+      bag_numbers(ids, offsets.to(table.device()), include_last_offset, table.sym_size(0), indexing, silent);
   const Tensor terms = linear::gather(table.detach(), ids, kRows, silent);
   const Tensor places = reductions::first_winners(terms, bags, maxima, kRows, silent);
   const Tensor rows =
@@ -130,8 +174,8 @@ Tensor as_a_gather(const Tensor& maxima, const Tensor& table, Tensor ids, const 
 BagMode checked_mode(const Tensor& weight, const Options& options, const CheckConfig& check) {
   TORCH_CHECK_VALUE(weight.dim() == 2, From{check}, "weight has to be a 2D Tensor, but has shape ", weight.sym_sizes());
   const auto found = std::find(std::begin(kBagModeNames), std::end(kBagModeNames), options.mode);
-  TORCH_CHECK_VALUE(found != std::end(kBagModeNames), From{check}, "mode has to be one of sum, mean or max, but is '",
-                    options.mode, "'");
+  TORCH_CHECK_VALUE(found != std::end(kBagModeNames) && options.mode != "min", From{check},
+                    "mode has to be one of sum, mean or max, but is '", options.mode, "'");
   const auto mode = static_cast<BagMode>(found - kBagModeNames);
   TORCH_CHECK_VALUE(mode != BagMode::kMax || !(options.by_frequency || options.sparse), From{check},
                     "max mode does not support scale_grad_by_freq or sparse");
@@ -216,9 +260,13 @@ Tensor reduce(Tensor ids, const Tensor& weight, Tensor offsets, Tensor scales, c
   }
   const CheckConfig rest = options.max_norm ? check.named({}, "weight") : check;
   if (mode == BagMode::kMax) {
-    const Tensor result = maxima(rest);
-    if (are_untracked({weight, ids})) return result;
-    return as_a_gather(result, weight, ids, offsets, indexing.skipped, check.silent());
+    if (are_untracked({weight, ids})) return maxima(rest);
+    if (!can_be_fused({weight, ids, offsets}))
+      return as_a_gather(maxima(rest), weight, ids, offsets, include_last_offset, indexing, check.silent());
+    Tensor rows;
+    const Tensor result =
+        reduced(weight.detach(), ids, offsets, {}, mode, include_last_offset, indexing.skipped, rest, &rows);
+    return linear::as_gathered(result, weight, rows, false, {}, check.silent());
   }
   const IValue extras[] = {choice_as_extra(kBagModeNames, mode), is_scaled, include_last_offset, options.by_frequency,
                            options.sparse};

@@ -1,4 +1,6 @@
 // gather, index_select, take_along_dim, take, and `x[i, :, j]`.
+#include "torch/ops/gather.h"
+
 #include <ATen/ops/_unsafe_view.h>
 
 #include "torch/ops/arguments.h"
@@ -22,19 +24,6 @@ Tensor read(const Tensor& table, const Tensor& index, const Indexing& indexing, 
   // A view that autograd does not treat as one, as stock ops make of their own results.
   if (result.sym_sizes() != shape) result = at::_unsafe_view_symint(result, shape);
   return out.defined() ? write_back(out, result) : result;
-}
-
-Tensor select(const Tensor& table, const Tensor& index, Indexing indexing, ShapeRef shape, bool sparse_grad,
-              const Tensor& out, const CheckConfig& check) {
-  const bool may_overlap = out.defined() && prepare_out(check, out, shape, table, {table, index});
-  if (table.dim() > 0 && index.dim() > 0) {
-    return read(table, index, indexing, shape, sparse_grad, out, may_overlap, check);
-  }
-  indexing.index_axes = axes_at_least_1d(index);
-  indexing.table_axes = axes_at_least_1d(table);
-  indexing.dense_axes = std::string(shape.empty(), kAddedAxis);
-  sparse_grad &= table.dim() > 0;  // it could not flow through the view, and would gain nothing
-  return read(at_least_1d(table), at_least_1d(index), indexing, shape, sparse_grad, out, may_overlap, check);
 }
 
 Tensor gather(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, bool sparse_grad,
@@ -125,4 +114,18 @@ const bool kDefined[] = {
 };
 
 }  // namespace
+
+Tensor select(const Tensor& table, const Tensor& index, Indexing indexing, ShapeRef shape, bool sparse_grad,
+              const Tensor& out, const CheckConfig& check) {
+  const bool may_overlap = out.defined() && prepare_out(check, out, shape, table, {table, index});
+  if (table.dim() > 0 && index.dim() > 0) {
+    return read(table, index, indexing, shape, sparse_grad, out, may_overlap, check);
+  }
+  indexing.index_axes = axes_at_least_1d(index);
+  indexing.table_axes = axes_at_least_1d(table);
+  indexing.dense_axes = std::string(shape.empty(), kAddedAxis);
+  sparse_grad &= table.dim() > 0;  // it could not flow through the view, and would gain nothing
+  return read(at_least_1d(table), at_least_1d(index), indexing, shape, sparse_grad, out, may_overlap, check);
+}
+
 }  // namespace safeops::ops::gathers

@@ -7,10 +7,41 @@
 #include "torch/ops/arguments.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/linear.h"
+#include "torch/ops/means.h"
 #include "torch/ops/reductions.h"
+#include "torch/ops/softmax.h"
 #include "torch/tracking.h"
 
 namespace safeops::ops {
+namespace {
+
+std::pair<Tensor, Tensor> centre(const Tensor& src, const Tensor& index, const Tensor& counts, ShapeRef shape,
+                                 const Indexing& indexing, const CheckConfig& check) {
+  const Tensor sums = linear::accumulate(src, index, shape, ScatterAction::kSum, indexing, check);
+  const Tensor centres = means::divided_in_place(sums, counts, check);
+  return {softmax::spread(Spread::kDifference, src, {}, centres, index, indexing, check.silent()), centres};
+}
+
+// It is its own transpose.
+class Centring final : public Primitive {
+ public:
+  Centring() : Primitive("SafeopsCentringBackward") {}
+
+  Tensors save(const Arguments& arguments, const Tensor&, bool) const override {
+    return Tensors(arguments.tensors.slice(1));
+  }
+
+  Tensors backward(const Tensor& grad, c10::ArrayRef<bool>, const Saved& saved) const override {
+    const Tensor &index = saved.tensors[0], &counts = saved.tensors[1];
+    Shape shape(saved.shape);
+    shape[saved.indexing.dim] = counts.sym_size(saved.indexing.dim);
+    return {centre(grad, index, counts, shape, saved.indexing, saved.check).first, Tensor(), Tensor()};
+  }
+};
+
+const Primitive& kCentring = *new Centring;
+
+}  // namespace
 
 Groups::Groups(const Tensor& src, const Tensor& index, int64_t dim, const Tensor& out,
                const std::optional<SymInt>& dim_size, const CheckConfig& check)
@@ -22,18 +53,18 @@ Groups::Groups(const Tensor& src, const Tensor& index, int64_t dim, const Tensor
 
   // A vector lies along `dim`. Any other index gains dimensions at its end.
   const int64_t before = index.dim() == 1 ? dim : 0;
-  compact_index_ = index;
-  for (int64_t added = 0; added < before; ++added) compact_index_ = compact_index_.unsqueeze(0);
-  while (compact_index_.dim() < src.dim()) compact_index_ = compact_index_.unsqueeze(-1);
-  bool fits = compact_index_.dim() == src.dim();
+  Tensor compact = index;
+  for (int64_t added = 0; added < before; ++added) compact = compact.unsqueeze(0);
+  while (compact.dim() < src.dim()) compact = compact.unsqueeze(-1);
+  bool fits = compact.dim() == src.dim();
   for (int64_t axis = 0; fits && axis < src.dim(); ++axis) {
-    fits = compact_index_.sym_size(axis) == src.sym_size(axis) || compact_index_.sym_size(axis) == 1;
+    fits = compact.sym_size(axis) == src.sym_size(axis) || compact.sym_size(axis) == 1;
   }
   TORCH_CHECK(fits, From{check}, "index ", index.sym_sizes(), " does not broadcast to src ", src.sym_sizes(), " along ",
               dim);
-  index_ = broadcast(compact_index_, src.sym_sizes());
+  index_ = broadcast(compact, src.sym_sizes());
   indexing_.index_axes.assign(src.dim(), kAddedAxis)
-      .replace(before, index.dim(), broadcast_axes(compact_index_, src.sym_sizes()), before, index.dim());
+      .replace(before, index.dim(), broadcast_axes(compact, src.sym_sizes()), before, index.dim());
 
   shape_ = shape_of(src);
   if (out.defined()) {
@@ -48,9 +79,9 @@ Groups::Groups(const Tensor& src, const Tensor& index, int64_t dim, const Tensor
   }
 }
 
-Groups Groups::silent() const {
+Groups Groups::with(const CheckConfig& check) const {
   Groups same = *this;
-  same.check_ = check_.silent();
+  same.check_ = check;
   return same;
 }
 
@@ -65,11 +96,16 @@ Tensor Groups::product(const Tensor& src, const Tensor& out) const {
 }
 
 Tensor Groups::mean(const Tensor& src, const Tensor& out) const {
-  const Tensor means = reductions::mean_of(sum(src, out, reductions::sum_for_mean(src)), counts());
-  return out.defined() ? write_back(out, means) : means;
+  Update terms = update(src, means::sum_for_mean(src));
+  terms.divisor = Divisor::kTerms;
+  if (out.defined()) return apply_in_place(out, terms);
+  if (!are_untracked({src, index_})) return means::divided_in_place(sum(src, {}, terms.action), counts(), check_);
+  const Tensor result = zeros(src, C10_AS_INTARRAYREF_SLOW(shape_));
+  kernels::scatter(result, src, index_, terms.action, indexing_, check_, {.divisor = terms.divisor});
+  return result;
 }
 
-Tensor Groups::counts() const { return reductions::term_counts(index_, shape_, indexing_, check_); }
+Tensor Groups::counts() const { return means::term_counts(index_, shape_, indexing_, check_); }
 
 Tensor Groups::limit(const Tensor& src, ScatterAction action, const Tensor& start) const {
   const Tensor base =
@@ -77,11 +113,40 @@ Tensor Groups::limit(const Tensor& src, ScatterAction action, const Tensor& star
   return apply_update(base, update(without_derivative(src), action));
 }
 
+// A group that never gets past where it started keeps `out`, or else 0, and has no place.
 std::tuple<Tensor, Tensor> Groups::extreme(const Tensor& src, ScatterAction action, const Tensor& out,
                                            bool wants_places) const {
-  const Tensor limits = limit(src, action, out);
-  // A group that never gets past where it started keeps `out`, or else 0, and has no place.
-  const Tensor is_unmoved = out.defined() ? limits == out : limits == reductions::identity(action, src);
+  if (!out.defined()) {
+    const bool is_fused = can_be_fused({src, index_}) && is_real_float(kernels::dtype_of(src));
+    return is_fused ? extreme_in_one_pass(src, action, wants_places) : extreme_in_steps(src, action, {}, wants_places);
+  }
+  if (!are_untracked({out, src, index_})) {
+    const auto [result, places] = extreme_in_steps(src, action, out, wants_places);
+    return {overwrite(check_, out, result, src), places};
+  }
+  if (!wants_places) return {apply_in_place(out, update(src, action)), {}};
+  const Tensor places = std::get<1>(extreme_in_steps(src, action, out, true));
+  return {apply_in_place(out, with(check_.silent()).update(src, action)), places};
+}
+
+std::tuple<Tensor, Tensor> Groups::extreme_in_one_pass(const Tensor& src, ScatterAction action,
+                                                       bool wants_places) const {
+  const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(shape_);
+  const bool is_tracked = need_grad(src), is_max = action == ScatterAction::kMax;
+  const Tensor result = full(src, shape, reductions::identity(action, src));
+  const Tensor places = wants_places || is_tracked ? full(src, shape, src.size(indexing_.dim), at::kLong) : Tensor();
+  const Tensor terms = without_derivative(src);
+  kernels::scatter(result, places.defined() ? terms.contiguous() : terms, index_, action, indexing_, check_,
+                   {.places = places});
+  result.nan_to_num_(NAN, is_max ? INFINITY : 0, is_max ? 0 : -INFINITY);
+  return {is_tracked ? linear::as_gathered(result, src, places, true, {indexing_.dim}, check_.silent()) : result,
+          places};
+}
+
+std::tuple<Tensor, Tensor> Groups::extreme_in_steps(const Tensor& src, ScatterAction action, const Tensor& start,
+                                                    bool wants_places) const {
+  const Tensor limits = limit(src, action, start);
+  const Tensor is_unmoved = start.defined() ? limits == start : limits == reductions::identity(action, src);
   const bool is_tracked = !are_untracked(src);
   Tensor result = limits, places;
   if (wants_places || is_tracked) {
@@ -92,12 +157,22 @@ std::tuple<Tensor, Tensor> Groups::extreme(const Tensor& src, ScatterAction acti
     const Tensor chosen = linear::gather(src, places, {indexing_.dim}, check_.silent());
     result = at::where(limits.isnan(), limits, chosen);  // nothing equals a NaN
   }
-  if (!out.defined()) return {result.masked_fill(is_unmoved, 0), places};
-  return {overwrite(check_, out, at::where(is_unmoved, out, result), src), places};
+  return {start.defined() ? at::where(is_unmoved, start, result) : result.masked_fill(is_unmoved, 0), places};
 }
 
-Tensor Groups::spread(const Tensor& table) const { return linear::gather(table, index_, indexing_, check_); }
+std::pair<Tensor, Tensor> Groups::centred(const Tensor& src, const Tensor& counts) const {
+  if (!need_grad(src) || !can_be_fused({src, index_})) return centre(src, index_, counts, shape_, indexing_, check_);
+  const auto [offsets, centres] = centre(src.detach(), index_, counts, shape_, indexing_, check_);
+  return {kCentring.differentiate({{src, index_, counts}, {}, indexing_, check_}, [known = offsets] { return known; }),
+          centres};
+}
 
-Tensor Groups::is_bad() const { return is_outside(compact_index_, shape_[indexing_.dim]); }
+Tensor Groups::softmax(const Tensor& src, std::optional<double> eps_of_log) const {
+  return softmax::softmax(src, index_, shape_[indexing_.dim], eps_of_log, indexing_, check_);
+}
+
+Tensor Groups::logsumexp(const Tensor& src, double eps) const {
+  return softmax::logsumexp(src, index_, shape_[indexing_.dim], eps, indexing_, check_);
+}
 
 }  // namespace safeops::ops

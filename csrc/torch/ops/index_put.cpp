@@ -11,18 +11,26 @@
 namespace safeops::ops::index_puts {
 namespace {
 
-Tensor masked_fill(const Tensor& input, Tensor mask, const Tensor& value, const CheckConfig& check) {
-  if (check.checks_values()) {
-    scan::require_finite(at::where(mask.any(), without_derivative(value), 0), check.named({}, check.value_name));
-  }
+Tensor masked_fill(const Tensor& input, Tensor mask, Tensor value, bool is_in_place, const CheckConfig& check) {
+  scan::require_finite_if_used(value, mask, 0, check.named({}, check.value_name));
   while (mask.dim() < input.dim()) mask = mask.unsqueeze(-1);
-  const Tensor checked = scan::with_checked_gradient(value, check);
-  return at::where(mask, checked.dim() > 0 ? checked.squeeze(0) : checked, input);
+  value = scan::with_checked_gradient(value, check);
+  if (value.dim() > 0) value = value.squeeze(0);
+  if (!is_in_place) return at::where(mask, value, input);
+  const bool is_apart = are_plain({input, mask, value}) && !input.is_alias_of(mask) && !input.is_alias_of(value);
+  // On a GPU, masked_fill_ waits to read the value.
+  if (!is_apart || !(is_on_host(input) || are_untracked({input, value})))
+    return overwrite(check, input, at::where(mask, value, input), {});
+  refuse_overlap(check, input, {});
+  runtime::raise_if_faulted();
+  Tensor written = input;
+  return is_on_host(input) ? written.masked_fill_(mask, value) : at::where_out(written, mask, value, input);
 }
 
 Update by_subscripts(const Tensor& input, const Indices& indices, const Tensor& values, bool accumulate,
-                     const CheckConfig& check) {
-  auto [index, indexing, rest] = subscripts::as_one_index(input, indices, check);
+                     bool is_in_place, const CheckConfig& check) {
+  auto [index, indexing, rest, is_scanned] =
+      subscripts::as_one_index(input, indices, check, is_in_place ? values : Tensor());
   const Shape shape = indexing.dense_shape(input.sym_sizes(), index.sym_sizes());
   bool fits = values.dim() <= std::ssize(shape);
   for (int64_t back = -1; fits && back >= -values.dim(); --back) {
@@ -31,8 +39,10 @@ Update by_subscripts(const Tensor& input, const Indices& indices, const Tensor& 
   TORCH_CHECK(fits, From{check}, "shape mismatch: value tensor of shape ", values.sym_sizes(),
               " cannot be broadcast to indexing result of shape ", ShapeRef(shape));
   indexing.dense_axes = broadcast_axes(values, shape);
-  return {index, broadcast(values, shape), accumulate ? ScatterAction::kOrderedSum : ScatterAction::kAssign, indexing,
-          rest};
+  Update update{index, broadcast(values, shape), accumulate ? ScatterAction::kOrderedSum : ScatterAction::kAssign,
+                indexing, rest};
+  update.is_scanned = is_scanned;
+  return update;
 }
 
 template <bool kIsInPlace>
@@ -44,18 +54,17 @@ Tensor index_put(const CheckConfig& check, Tensor input, Indices indices, int64_
   const bool has_one_mask = indices.size() == 1 && indices[0].defined() && subscripts::is_mask(indices[0]);
   if (has_one_mask && !accumulate && values.dim() <= 1 && values.sym_numel() == 1) {
     // As in stock, this needs no wait, takes any dtype, and lets a tensor be its own mask.
-    const Tensor result = masked_fill(input, indices[0].to(at::kBool), values.to(input.scalar_type()), check);
-    return kIsInPlace ? overwrite(check, input, result, {}) : result;
+    return masked_fill(input, indices[0].to(at::kBool), values.to(input.scalar_type()), kIsInPlace, check);
   }
   TORCH_CHECK(values.scalar_type() == input.scalar_type(), From{check},
               "requires the source and destination dtypes match, got ", dtype_name(input), " for the destination and ",
               dtype_name(values), " for the source");
-  if (!kIsInPlace) return apply_update(input, by_subscripts(input, indices, values, accumulate, check));
+  if (!kIsInPlace) return apply_update(input, by_subscripts(input, indices, values, accumulate, kIsInPlace, check));
   for (const Tensor& index : indices) {
     if (index.defined()) refuse_overlap(check, input, index);
   }
   refuse_overlap(check, input, values);
-  return apply_in_place(input, by_subscripts(input, indices, values, accumulate, check));
+  return apply_in_place(input, by_subscripts(input, indices, values, accumulate, kIsInPlace, check));
 }
 
 template <bool kIsInPlace>
@@ -66,8 +75,7 @@ Tensor put(const CheckConfig& check, const Tensor& input, const Tensor& index, c
   Update update{index, {}, accumulate ? ScatterAction::kSum : ScatterAction::kAssign, indexing, check};
   if (source.sym_sizes() != index.sym_sizes() && check.checks_values()) {
     // The report must use the shape that each was passed in.
-    const Tensor zeros = constant(0, index.sym_sizes(), source);
-    apply_update(without_derivative(input), {index, zeros, update.action, indexing, check.named("index", {})});
+    scan::sanitized(index, input.sym_numel(), {.wraps = true}, check.named("index", {}));
     update.index = index.reshape_symint(source.sym_sizes());
     update.check = check.named({}, "source");
   }

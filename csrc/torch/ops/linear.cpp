@@ -40,7 +40,7 @@ class Scatter final : public Primitive {
   Tensor compute(const Arguments& arguments) const override {
     const auto& [tensors, extras, indexing, check] = arguments;
     Tensor out = copy_of(tensors[0]);
-    kernels::scatter(out, tensors[2], tensors[1], action_in(extras[0]), indexing, check, extras[1].toScalar());
+    kernels::scatter(out, tensors[2], tensors[1], action_in(extras[0]), indexing, check, {extras[1].toScalar()});
     return out;
   }
 
@@ -53,8 +53,7 @@ class Scatter final : public Primitive {
       if (!is_one(alpha)) grad_source = grad_source.mul(alpha.isComplex() ? alpha.conj() : alpha);
     }
     if (needed[0] && action_in(saved.extras[0]) == ScatterAction::kAssign) {
-      const Tensor nothing = constant(0, saved.indexing.dense_shape(saved.shape, index.sym_sizes()), grad);
-      grad_base = scatter(grad, index, nothing, ScatterAction::kAssign, 1, saved.indexing, saved.check.silent());
+      grad_base = cleared(grad, index, saved.indexing, saved.check);
     } else if (needed[0]) {
       grad_base = grad;
     }
@@ -66,6 +65,18 @@ class Scatter final : public Primitive {
   }
 };
 
+// The gather of each element at most once, whose gradient needs no sum.
+class Pick final : public Gather {
+ public:
+  Pick() : Gather("SafeopsGatherBackward") {}
+
+  Tensors backward(const Tensor& grad, c10::ArrayRef<bool>, const Saved& saved) const override {
+    return {accumulate(grad, saved.tensors[0], saved.shape, ScatterAction::kAssign, saved.indexing, saved.check),
+            Tensor()};
+  }
+};
+
+const Primitive& kPick = *new Pick;
 const Primitive& kGather =
     *new Gather("gather", "SafeopsGatherBackward", "Tensor table, Tensor index, bool sparse_grad");
 const Primitive& kAccumulate = *new Accumulate("accumulate", "SafeopsAccumulateBackward",
@@ -96,6 +107,23 @@ Tensor Gather::tangent(at::TensorList tangents, const Saved& saved) const {
 Tensor gather(const Tensor& table, const Tensor& index, const Indexing& indexing, const CheckConfig& check,
               bool sparse_grad) {
   return kGather({{table, index}, IValue(sparse_grad), indexing, check});
+}
+
+Tensor as_gathered(const Tensor& values, const Tensor& table, const Tensor& index, bool are_distinct,
+                   const Indexing& indexing, const CheckConfig& check) {
+  return (are_distinct ? kPick : kGather).differentiate({{table, index}, IValue(false), indexing, check}, [&] {
+    return values;
+  });
+}
+
+Tensor cleared(const Tensor& table, const Tensor& index, const Indexing& indexing, const CheckConfig& check) {
+  if (are_untracked({table, index})) {
+    const Tensor out = copy_of(table);
+    kernels::fill(out, 0, index, indexing, check.silent(), false);
+    return out;
+  }
+  const Tensor nothing = constant(0, indexing.dense_shape(table.sym_sizes(), index.sym_sizes()), table);
+  return scatter(table, index, nothing, ScatterAction::kAssign, 1, indexing, check.silent());
 }
 
 Tensor accumulate(const Tensor& source, const Tensor& index, ShapeRef shape, ScatterAction action,

@@ -11,6 +11,13 @@ namespace linear {
 Tensor gather(const Tensor& table, const Tensor& index, const Indexing& indexing, const CheckConfig& check,
               bool sparse_grad = false);
 
+// Gives `values`, which are fresh and known to be that gather, its derivative. See can_be_fused.
+Tensor as_gathered(const Tensor& values, const Tensor& table, const Tensor& index, bool are_distinct,
+                   const Indexing& indexing, const CheckConfig& check);
+
+// A copy of `table`, with zeros where the index names it.
+Tensor cleared(const Tensor& table, const Tensor& index, const Indexing& indexing, const CheckConfig& check);
+
 // Scatters `source` into zeros. With a sum, it is the transpose of `gather`.
 Tensor accumulate(const Tensor& source, const Tensor& index, ShapeRef shape, ScatterAction action,
                   const Indexing& indexing, const CheckConfig& check);

@@ -1,15 +1,15 @@
-// nll_loss and cross_entropy: stock's kernels, behind a scan of the labels.
+// nll_loss and cross_entropy: stock's kernels, behind a scan of the labels, unless one kernel of ours saves launches.
 #include "torch/ops/losses.h"
 
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/nll_loss_nd.h>
-#include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
 
 #include "torch/allocation.h"
 #include "torch/kernels.h"
 #include "torch/ops/arguments.h"
+#include "torch/ops/fused_loss.h"
 #include "torch/ops/scan.h"
 #include "torch/registration.h"
 #include "torch/tracking.h"
@@ -28,9 +28,7 @@ int64_t parse_reduction(std::string_view name) {
 // The logits are not read again: -inf there is often a mask, and what matters shows in the loss.
 void require_finite_loss(const Tensor& loss, const Tensor& labels, int64_t ignore_index, const CheckConfig& check) {
   if (!labels.defined() || loss.dim() > 0) return scan::require_finite(loss, check);
-  if (kernels::is_known_to_be_finite(loss)) return;
-  // The mean of no labels is NaN, and no fault.
-  scan::require_finite(at::where(labels.ne(ignore_index).any(), loss.detach(), 0), check);
+  scan::require_finite_if_used(loss, labels, ignore_index, check);  // the mean of no labels is NaN, and no fault
 }
 
 int64_t class_dim(const Tensor& input) { return input.dim() == 1 ? 0 : 1; }
@@ -78,6 +76,9 @@ Tensor checked_loss(const Tensor& input, const Tensor& target, int64_t ignore_in
 
 Tensor nll_loss(const CheckConfig& check, const Tensor& input, const Tensor& target, std::optional<Tensor> weight,
                 int64_t ignore_index, std::string_view reduction) {
+  if (suits_fused_loss(input, target, weight.value_or(Tensor()))) {
+    return fused_loss(input, target, weight.value_or(Tensor()), ignore_index, parse_reduction(reduction), check);
+  }
   return checked_loss(input, target, ignore_index, check, /*is_cheap=*/true, [&](const Tensor& labels) {
     return at::nll_loss_nd(input, labels, weight, parse_reduction(reduction), ignore_index);
   });
@@ -85,6 +86,11 @@ Tensor nll_loss(const CheckConfig& check, const Tensor& input, const Tensor& tar
 
 Tensor cross_entropy(const CheckConfig& check, const Tensor& input, const Tensor& target, std::optional<Tensor> weight,
                      int64_t ignore_index, std::string_view reduction, double label_smoothing) {
+  if (label_smoothing == 0 && suits_fused_loss(input, target, weight.value_or(Tensor()))) {
+    const int64_t kind = parse_reduction(reduction);
+    return fused_loss(input.log_softmax(1, input.scalar_type()), target, weight.value_or(Tensor()), ignore_index, kind,
+                      check);
+  }
   return checked_loss(input, target, ignore_index, check, /*is_cheap=*/false, [&](const Tensor& labels) {
     return at::cross_entropy_loss(input, labels, weight, parse_reduction(reduction), ignore_index, label_smoothing);
   });

@@ -2,62 +2,20 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/eq.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/where.h>
 
 #include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/linear.h"
+#include "torch/ops/means.h"
 #include "torch/tracking.h"
 
 namespace safeops::ops::reductions {
 namespace {
 
-// Ones to scatter, and the smallest table that then stands for one of `shape`.
-struct Ones {
-  Ones(const Tensor& whole_index, ShapeRef shape, at::ScalarType dtype, const Indexing& indexing)
-      : index(whole_index), table_shape(shape) {
-    for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-      if (axis == indexing.dim) continue;
-      if (!indexing.is_by_element()) {
-        if (axis >= indexing.batch_dims) table_shape[axis] = 1;
-      } else if (index.sym_stride(axis) == 0 && index.sym_size(axis) > 0 && index.sym_size(axis) == shape[axis]) {
-        index = narrowed_for_reading(index, axis, 1);
-        table_shape[axis] = 1;
-      }
-    }
-    values = constant(1, indexing.dense_shape<SymInt>(table_shape, index.sym_sizes()), index, dtype);
-  }
-
-  Tensor index, values;
-  Shape table_shape;
-};
-
-Tensor scatter_ones(const Tensor& index, ShapeRef shape, at::ScalarType dtype, ScatterAction action,
-                    const Indexing& indexing, const CheckConfig& check) {
-  const Ones ones(index, shape, dtype, indexing);
-  return linear::accumulate(ones.values, ones.index, ones.table_shape, action, indexing, check.silent());
-}
-
-// `term_counts(...) > 0`, at less cost.
-Tensor is_reached(const Tensor& index, ShapeRef shape, const Indexing& indexing, const CheckConfig& check) {
-  return scatter_ones(index, shape, at::kBool, ScatterAction::kAssign, indexing, check);
-}
-
-// The identity where `base` is reached, and `base` elsewhere.
-Tensor start_afresh(const Tensor& base, const Tensor& reached, ScatterAction action, const Indexing& indexing,
-                    const CheckConfig& check) {
-  constexpr int64_t kLeastElementsToMove = 4096;
-  const Scalar start = identity(action, base);
-  const int64_t rows = base.size(0);
-  const bool by_rows = indexing.dim == 0 && rows > 1 && reached.numel() == rows && rows < base.numel() / 4;
-  if (!by_rows || base.numel() < kLeastElementsToMove) return copy_of(base).masked_fill_(reached, start);
-  // Whole rows: stock's elementwise selects are several times slower than moving them.
-  const Tensor kept = at::arange(rows, base.options().dtype(at::kLong)).masked_fill_(reached.view(-1), -1);
-  Tensor out = empty(base, base.sizes()).fill_(start);
-  kernels::scatter(out, base, kept, ScatterAction::kAssign, kRows, check.silent());
-  return out;
-}
+using means::is_reached;
 
 // A finished call of `combine`, and its derivatives.
 struct Combined {
@@ -119,25 +77,58 @@ struct Combined {
     return {base_wins * shares, source_wins * spread(shares)};
   }
 
-  bool suits_shares_in_place(const Tensor& grad) const {
-    if (action == ScatterAction::kProduct || c10::GradMode::is_enabled()) return false;
-    if (!are_untracked({grad, base, source}) || source.scalar_type() == at::kHalf) return false;  // which cannot count
-    // A NaN result makes its shares NaN, which a check would take for a bad gradient.
-    return !check.value_name || (result.is_cpu() && !result.sum().isnan().item<bool>());
+  // Whether the gradient itself needs no derivative, and float masks can count.
+  bool suits_lean_gradients(const Tensor& grad) const {
+    const at::ScalarType dtype = source.scalar_type();
+    return !c10::GradMode::is_enabled() && are_untracked({grad, base, index, source, result}) &&
+           (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16);
   }
 
-  // The gradient of an extreme, as `partials` gives it, with two tensors of the source's size and not eight.
-  Tensors shares_in_place(const Tensor& grad, c10::ArrayRef<bool> needed) const {
-    const Tensor wins = spread(result).eq_(source), base_wins = copy_of(result).eq_(base);
-    const Tensor winners = copy_of(base_wins);
-    kernels::scatter(winners, wins, index, ScatterAction::kOrderedSum, indexing, silent);
-    // Clamped to [1, 1], the result is 1, or NaN if it is NaN.
-    const Tensor shares = grad / winners.clamp_min_(1).mul_(result.clamp(1, 1));
-    Tensor grad_base, grad_source;
-    if (needed[2]) grad_source = linear::gather(shares, index, indexing, check).mul_(wins);
-    if (needed[0]) grad_base = shares * base_wins;
-    if (needed[0] && !include_self) grad_base.masked_fill_(is_reached(index, base.sym_sizes(), indexing, check), 0);
+  // The gradients that `partials` leads to, with half the launches, and two tensors of the source's size and not eight.
+  Tensors lean_gradients(const Tensor& grad, c10::ArrayRef<bool> needed) const {
+    if (needed[2] && check.checks_values()) linear::gather(grad, index, indexing, check);  // only for its check
+    auto [grad_base, grad_source] = action == ScatterAction::kProduct
+                                        ? gradients_of_product(grad, needed[0], needed[2])
+                                        : gradients_of_extreme(grad, needed[0], needed[2]);
+    if (needed[0] && !include_self) kernels::fill(grad_base, 0, index, indexing, silent, false);
     return {grad_base, Tensor(), grad_source};
+  }
+
+  Tensor counted(const Tensor& of_base, const Tensor& of_source) const {
+    const Tensor counts = copy_of(of_base);
+    kernels::scatter(counts, of_source, index, means::sum_for_mean(of_source), indexing, silent);
+    return counts;
+  }
+
+  // Nothing equals a NaN result, so it has no winners, and its shares are NaN.
+  std::pair<Tensor, Tensor> gradients_of_extreme(const Tensor& grad, bool of_base, bool of_source) const {
+    Tensor wins = spread(result).eq_(source), base_wins = empty(result, result.sizes());
+    at::eq_out(base_wins, result, base);
+    const Tensor shares = grad / counted(base_wins, wins);
+    return {of_base ? base_wins.mul_(shares) : Tensor(), of_source ? wins.mul_(spread(shares)) : Tensor()};
+  }
+
+  // A term's fellows multiply to the result over it. Those of a lone zero are the product with 1 in its place.
+  std::pair<Tensor, Tensor> gradients_of_product(const Tensor& grad, bool of_base, bool of_source) const {
+    Tensor start = base;
+    if (!include_self) kernels::fill(start = copy_of(base), 1, index, indexing, silent, false);
+    const Tensor is_zero_start = start == 0, is_zero_term = source == 0;
+    const Tensor start_divisor = start + is_zero_start, term_divisor = source + is_zero_term;
+    const Tensor zeros = counted(is_zero_start.to(at::kInt), is_zero_term.to(at::kInt));
+    const Tensor of_nonzeros = copy_of(start_divisor);
+    kernels::scatter(of_nonzeros, term_divisor, index, action, indexing, silent);
+    const Tensor at_zero = of_nonzeros.mul_(zeros == 1);
+    Tensor grad_base, grad_source;
+    if (of_base) grad_base = at::where(is_zero_start, at_zero, result / start_divisor).mul_(grad);
+    if (!of_source) return {grad_base, grad_source};
+    grad_source = at::where(is_zero_term, spread(at_zero), spread(result).div_(term_divisor));
+    if (source.scalar_type() == at::kBFloat16) {
+      grad_source.mul_(spread(grad)).masked_fill_(is_outside(index, base.sym_size(indexing.dim)), 0);
+    } else {  // which also gives a term with a bad index no gradient, even if it is NaN
+      grad_source = grad_source.contiguous();
+      kernels::spread(grad_source, Spread::kProduct, grad_source, {}, grad, index, indexing, silent);
+    }
+    return {grad_base, grad_source};
   }
 
   const Tensor &base, &index, &source, &result;
@@ -154,22 +145,28 @@ class Combine final : public Primitive {
 
   Tensor compute(const Arguments& arguments) const override {
     const auto& [tensors, extras, indexing, check] = arguments;
-    const Tensor &base = tensors[0], &index = tensors[1];
-    const ScatterAction action = action_in(extras[0]);
-    Tensor out = extras[1].toBool() ? copy_of(base)
-                                    : start_afresh(base, is_reached(index, base.sym_sizes(), indexing, check), action,
-                                                   indexing, check);
-    kernels::scatter(out, tensors[2], index, action, indexing, check);
+    Tensor out = copy_of(tensors[0]);
+    kernels::scatter(out, tensors[2], tensors[1], action_in(extras[0]), indexing, check,
+                     {.include_self = extras[1].toBool()});
     return out;
   }
 
+  static bool is_a_sum(const Arguments& arguments) { return is_sum(action_in(arguments.extras[0])); }
+
   Tensors save(const Arguments& arguments, const Tensor& output, bool) const override {
+    if (is_a_sum(arguments)) return {arguments.tensors[1]};
     return {arguments.tensors[0], arguments.tensors[1], arguments.tensors[2], output};
   }
 
   Tensors backward(const Tensor& grad, c10::ArrayRef<bool> needed, const Saved& saved) const override {
+    if (is_a_sum(saved)) {
+      const Tensor& index = saved.tensors[0];
+      const bool is_cleared = needed[0] && !saved.extras[1].toBool();
+      return {is_cleared ? linear::cleared(grad, index, saved.indexing, saved.check) : grad, Tensor(),
+              needed[2] ? linear::gather(grad, index, saved.indexing, saved.check) : Tensor()};
+    }
     const Combined call(saved);
-    if (call.suits_shares_in_place(grad)) return call.shares_in_place(grad, needed);
+    if (call.suits_lean_gradients(grad)) return call.lean_gradients(grad, needed);
     // As in stock, a base that ties takes a share of the gradient even when it was left out.
     const auto [by_base, by_source] = call.partials(true);
     return {needed[0] ? grad * by_base.conj() : Tensor(), Tensor(),
@@ -177,6 +174,8 @@ class Combine final : public Primitive {
   }
 
   Tensor tangent(at::TensorList tangents, const Saved& saved) const override {
+    if (is_a_sum(saved))
+      return (*this)({{tangents[0], saved.tensors[0], tangents[2]}, saved.extras, saved.indexing, saved.check});
     const Combined call(saved);
     const auto [by_base, by_source] = call.partials(false);
     return call.total(tangents[0] * by_base, tangents[2] * by_source);
@@ -191,24 +190,6 @@ const Primitive& kCombine = *new Combine("combine", "SafeopsCombineBackward",
 Tensor combine(const Tensor& base, const Tensor& index, const Tensor& source, ScatterAction action, bool include_self,
                const Indexing& indexing, const CheckConfig& check) {
   return kCombine({{base, index, source}, {as_extra(action), include_self}, indexing, check});
-}
-
-Tensor term_counts(const Tensor& index, ShapeRef shape, const Indexing& indexing, const CheckConfig& check) {
-  return scatter_ones(index, shape, at::kLong, ScatterAction::kSum, indexing, check);
-}
-
-Tensor counts_with_self(const Tensor& index, const Tensor& table, const Indexing& indexing, const CheckConfig& check) {
-  // While float32 counts exactly, the division needs no conversion, and the counts can start from one.
-  constexpr int64_t kMostExactCount = (1 << 24) - 1;
-  if (!is_on_host(index) || !is_on_host(table) || table.scalar_type() != at::kFloat ||
-      index.numel() > kMostExactCount) {
-    return term_counts(index, table.sym_sizes(), indexing, check) + 1;
-  }
-  const Ones ones(index, table.sym_sizes(), at::kFloat, indexing);
-  Tensor counts = empty(index, C10_AS_INTARRAYREF_SLOW(ones.table_shape), at::kFloat);
-  std::fill_n(counts.mutable_data_ptr<float>(), counts.numel(), 1);
-  kernels::scatter(counts, ones.values, ones.index, ScatterAction::kSum, indexing, check.silent());
-  return counts;
 }
 
 Tensor first_winners(const Tensor& source, const Tensor& index, const Tensor& extremes, const Indexing& indexing,
@@ -228,39 +209,6 @@ Tensor first_winners(const Tensor& source, const Tensor& index, const Tensor& ex
 Tensor at_least_float32(const Tensor& tensor) {
   const at::ScalarType wide = c10::promoteTypes(tensor.scalar_type(), at::kFloat);
   return wide == tensor.scalar_type() ? tensor : tensor.to(wide);
-}
-
-ScatterAction sum_for_mean(const Tensor& terms) {
-  const bool is_narrow = terms.scalar_type() == at::kHalf || terms.scalar_type() == at::kBFloat16;
-  return is_narrow ? ScatterAction::kOrderedSum : ScatterAction::kSum;
-}
-
-Tensor mean_of(const Tensor& sums, const Tensor& counts) { return divided(sums, counts.clamp_min(1)); }
-
-Tensor divided(const Tensor& sums, const Tensor& divisors) {
-  const bool is_integral = c10::isIntegralType(sums.scalar_type(), true);
-  // float16 cannot hold a large count.
-  return (is_integral ? sums.div(divisors, "floor") : at_least_float32(sums) / divisors).to(sums.scalar_type());
-}
-
-Tensor divide_in_place(const Tensor& sums, const Tensor& divisors) {
-  constexpr int64_t kMostForOneThread = 4096;  // up to here, stock takes longer to set up than to divide
-  constexpr int64_t kLanes = 8;
-  const auto is_simple = [](const Tensor& tensor) {
-    return is_on_host(tensor) && tensor.scalar_type() == at::kFloat && tensor.is_contiguous();
-  };
-  const int64_t rows = sums.size(0), width = rows > 0 ? sums.numel() / rows : 0;
-  const bool is_one_a_row = divisors.numel() == rows && divisors.size(0) == rows && width % kLanes == 0;
-  if (!is_simple(sums) || !is_simple(divisors) || !is_one_a_row || sums.numel() > kMostForOneThread) {
-    return sums.div_(divisors);
-  }
-  float* values = sums.mutable_data_ptr<float>();
-  for (const float divisor : c10::ArrayRef(divisors.const_data_ptr<float>(), rows)) {
-    for (const float* const end = values + width; values != end; values += kLanes) {
-      for (int64_t lane = 0; lane < kLanes; ++lane) values[lane] /= divisor;
-    }
-  }
-  return sums;
 }
 
 Scalar identity(ScatterAction action, const Tensor& like) {

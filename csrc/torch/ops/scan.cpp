@@ -1,5 +1,7 @@
 #include "torch/ops/scan.h"
 
+#include <ATen/ops/where.h>
+
 #include "torch/allocation.h"
 #include "torch/kernels.h"
 #include "torch/ops/arguments.h"
@@ -116,6 +118,18 @@ void require_finite(const Tensor& values, const CheckConfig& check) {
   kScanFinite({values.detach(), {}, kWhole, check});
 }
 
+void require_finite_if_used(const Tensor& value, const Tensor& users, int64_t unused, const CheckConfig& check) {
+  if (!check.checks_values()) return;
+  if (needs_no_result(value, check) && are_plain(users)) return kernels::scan_if_used(value, users, unused, check);
+  require_finite(at::where(users.ne(unused).any(), value.detach(), 0), check);
+}
+
+void require_finite_results(const Tensor& results, const Tensor& given, const CheckConfig& check) {
+  if (!check.checks_values()) return;
+  if (needs_no_result(results, check) && are_plain(given)) return kernels::scan_fresh_faults(results, given, check);
+  require_finite(results.detach().masked_fill(given.isfinite().logical_not(), 0), check);
+}
+
 Tensor sanitized(const Tensor& index, const SymInt& size, const Indexing& indexing, const CheckConfig& check,
                  bool ignores) {
   return kSanitize({index, {size, ignores}, indexing, check});
@@ -123,7 +137,9 @@ Tensor sanitized(const Tensor& index, const SymInt& size, const Indexing& indexi
 
 Tensor with_checked_gradient(const Tensor& result, const CheckConfig& check) {
   const bool is_checked = check.finite_is(FiniteMode::kAll) && result.requires_grad();
-  return is_checked ? kCheckGradient({result, {}, kWhole, check}) : result;
+  if (!is_checked) return result;
+  if (!can_be_fused(result)) return kCheckGradient({result, {}, kWhole, check});
+  return kCheckGradient.differentiate({result, {}, kWhole, check}, [&] { return result.tensor_data(); });
 }
 
 }  // namespace safeops::ops::scan

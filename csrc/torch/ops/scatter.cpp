@@ -5,7 +5,7 @@
 #include "torch/ops/arguments.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/linear.h"
-#include "torch/ops/reductions.h"
+#include "torch/ops/means.h"
 #include "torch/ops/update.h"
 #include "torch/registration.h"
 #include "torch/tracking.h"
@@ -15,21 +15,25 @@ namespace {
 
 using enum ScatterAction;
 
+// `src` is undefined if the caller has a number to assign.
 Update by_element(const Tensor& input, int64_t dim, Tensor index, Tensor src, ScatterAction action,
                   const CheckConfig& check) {
   require_tensors(check, {{"input", input}, {"index", index}, {"src", src}});
   dim = wrap_dim(dim, input);
-  TORCH_CHECK(src.scalar_type() == input.scalar_type(), From{check},
+  const bool has_src = src.defined();
+  TORCH_CHECK(!has_src || src.scalar_type() == input.scalar_type(), From{check},
               "Expected self.dtype to be equal to src.dtype, but got ", dtype_name(input), " and ", dtype_name(src));
-  if (!index_fits(check, index, {"self", input}, dim) || !index_fits(check, index, {"src", src}, std::nullopt)) {
+  if (!index_fits(check, index, {"self", input}, dim) ||
+      (has_src && !index_fits(check, index, {"src", src}, std::nullopt))) {
     index = no_indices(index, input);
-    src = src.reshape(-1).slice(0, 0, 0).view_symint(index.sym_sizes());
+    if (has_src) src = src.reshape(-1).slice(0, 0, 0).view_symint(index.sym_sizes());
   }
-  return {at_least_1d(index),
-          at_least_1d(src),
-          action,
-          {dim, kByElement, -1, axes_at_least_1d(index), axes_at_least_1d(input), axes_at_least_1d(src)},
-          check};
+  return {
+      at_least_1d(index),
+      has_src ? at_least_1d(src) : src,
+      action,
+      {dim, kByElement, -1, axes_at_least_1d(index), axes_at_least_1d(input), axes_at_least_1d(has_src ? src : index)},
+      check};
 }
 
 bool is_finite(const Scalar& value) {
@@ -46,10 +50,15 @@ Update legacy_update(const Tensor& input, int64_t dim, const Tensor& index, cons
               "reduce argument must be either add or multiply, but got '", reduce.value_or(""), "'");
   const ScatterAction action = !reduce ? kAssign : reduce == "add" ? kSum : kProduct;
   if (src.defined()) return by_element(input, dim, index, src, action, check);
+  if (!reduce) {
+    Update update = by_element(input, dim, index, {}, action, check.named("index", {}));
+    update.value = value;
+    return update;
+  }
   require_tensors(check, {{"input", input}, {"index", index}});
   // The scalar itself is no fault, but an overflow is.
   return by_element(input, dim, index, constant(*value, index.sym_sizes(), input), action,
-                    reduce && is_finite(*value) ? check : check.named("index", {}));
+                    is_finite(*value) ? check : check.named("index", {}));
 }
 
 Tensor scatter(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, const Tensor& src,
@@ -80,55 +89,30 @@ ScatterAction action_for(std::string_view reduce, const Tensor& input, const Che
   TORCH_CHECK_NOT_IMPLEMENTED(
       reduce == "mean" ? input.scalar_type() != at::kBool : !(is_max || is_min) || !input.is_complex(), From{check},
       reduce, " is not implemented for ", dtype_name(input));
-  if (reduce == "mean") return reductions::sum_for_mean(input);
+  if (reduce == "mean") return means::sum_for_mean(input);
   return is_max ? kMax : is_min ? kMin : reduce == "sum" ? kSum : kProduct;
 }
 
-// For the reductions that have to know which elements are reached, or how often.
-Tensor reduced_with_counts(const Tensor& input, const Update& update, bool is_mean, bool include_self) {
-  if (input.dim() == 0)
-    return reduced_with_counts(input.unsqueeze(0), update, is_mean, include_self).squeeze(0).clone();
-  if (!is_sum(update.action)) {
-    return reductions::combine(input, update.index, update.fitted_source(), update.action, include_self,
-                               update.indexing, update.check);
-  }
-  const Tensor counts =
-      include_self ? Tensor() : reductions::term_counts(update.index, input.sym_sizes(), update.indexing, update.check);
-  const Tensor sums = apply_update(include_self ? input : input.masked_fill(counts.to(at::kBool), 0), update);
-  if (!is_mean) return sums;
-  const Tensor divisors = include_self
-                              ? reductions::counts_with_self(update.index, input, update.indexing, update.check)
-                              : counts.clamp_min(1);
-  const bool is_wide = sums.scalar_type() == at::kFloat || sums.scalar_type() == at::kDouble;
-  return is_wide && are_untracked({sums, divisors}) ? reductions::divide_in_place(sums, divisors)
-                                                    : reductions::divided(sums, divisors);
-}
-
-Tensor overwrite_with_counts(const Tensor& input, const Update& update, bool is_mean, bool include_self) {
-  // A nonlinear reduction saves its input for backward, so that must not be what is overwritten.
-  const bool is_saved = !is_sum(update.action) && !are_untracked({input, update.source});
-  const Tensor result = reduced_with_counts(is_saved ? input.clone() : input, update, is_mean, include_self);
-  return overwrite(update.check, input, result, {update.index, update.source});
+Update reduction(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& src, std::string_view reduce,
+                 bool include_self, const CheckConfig& check) {
+  Update update = by_element(input, dim, index, src, action_for(reduce, input, check), check);
+  update.include_self = include_self;
+  if (reduce == "mean") update.divisor = include_self ? Divisor::kTermsAndSelf : Divisor::kTerms;
+  return update;
 }
 
 Tensor scatter_reduce(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
                       const Tensor& src, std::string_view reduce, bool include_self, const Tensor& out) {
-  const Update update = by_element(input, dim, index, src, action_for(reduce, input, check), check);
-  if (include_self && reduce != "mean") return apply_update(input, update, out);
-  if (out.defined()) prepare_out(check, out, input.sym_sizes(), input, {index, src});
-  const Tensor result = reduced_with_counts(input, update, reduce == "mean", include_self);
-  return out.defined() ? write_back(out, result) : result;
+  return apply_update(input, reduction(input, dim, index, src, reduce, include_self, check), out);
 }
 
 Tensor scatter_reduce_(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
                        const Tensor& src, std::string_view reduce, bool include_self) {
-  const Update update = by_element(input, dim, index, src, action_for(reduce, input, check), check);
-  if (include_self && reduce != "mean") return apply_in_place(input, update);
-  return overwrite_with_counts(input, update, reduce == "mean", include_self);
+  return apply_in_place(input, reduction(input, dim, index, src, reduce, include_self, check));
 }
 
 Update by_expanded_index(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
-                         std::string_view reduce, const CheckConfig& check) {
+                         std::string_view reduce, bool include_self, const CheckConfig& check) {
   dim = wrap_dim(dim, input);
   require_vector_index(check, index);
   Shape shape = shape_of(at_least_1d(input));
@@ -139,7 +123,7 @@ Update by_expanded_index(const Tensor& input, int64_t dim, const Tensor& index, 
   Shape along_dim(shape.size() - dim, 1);
   along_dim[0] = shape[dim];
   const Tensor expanded = source.dim() > 0 ? index.reshape_symint(along_dim).expand_symint(shape) : index.squeeze();
-  Update update = by_element(input, dim, expanded, source, action_for(reduce, input, check), check);
+  Update update = reduction(input, dim, expanded, source, reduce, include_self, check);
   update.indexing.index_axes.assign(shape.size(), kAddedAxis);
   if (index.dim() > 0) update.indexing.index_axes[dim] = kOwnAxis;
   return update;
@@ -147,14 +131,12 @@ Update by_expanded_index(const Tensor& input, int64_t dim, const Tensor& index, 
 
 Tensor index_reduce(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
                     const Tensor& source, std::string_view reduce, bool include_self) {
-  const Update update = by_expanded_index(input, dim, index, source, reduce, check);
-  return reduced_with_counts(input, update, reduce == "mean", include_self);
+  return apply_update(input, by_expanded_index(input, dim, index, source, reduce, include_self, check));
 }
 
 Tensor index_reduce_(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
                      const Tensor& source, std::string_view reduce, bool include_self) {
-  const Update update = by_expanded_index(input, dim, index, source, reduce, check);
-  return overwrite_with_counts(input, update, reduce == "mean", include_self);
+  return apply_in_place(input, by_expanded_index(input, dim, index, source, reduce, include_self, check));
 }
 
 Tensor one_hot(const CheckConfig& check, const Tensor& input, SymInt classes) {

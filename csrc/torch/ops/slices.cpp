@@ -4,9 +4,11 @@
 #include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/destination.h"
+#include "torch/ops/linear.h"
 #include "torch/ops/scan.h"
 #include "torch/ops/update.h"
 #include "torch/registration.h"
+#include "torch/tracking.h"
 
 namespace safeops::ops::slices {
 namespace {
@@ -78,33 +80,75 @@ int64_t checked_fill_dim(const Tensor& input, int64_t dim, const Tensor& index, 
   return wrap_dim(dim, input);
 }
 
-Update filling(const Tensor& input, int64_t dim, const Tensor& index, const std::optional<Scalar>& value,
-               const CheckConfig& check) {
+// With no source yet.
+Update filling(const Tensor& input, int64_t dim, const Tensor& index, const CheckConfig& check) {
+  Indexing indexing{checked_fill_dim(input, dim, index, check), 0, -1, axes_at_least_1d(index),
+                    axes_at_least_1d(input)};
+  indexing.wraps = true;
+  return {at_least_1d(index), {}, ScatterAction::kAssign, std::move(indexing), check};
+}
+
+Update filling_with_number(const Tensor& input, int64_t dim, const Tensor& index, const std::optional<Scalar>& value,
+                           const CheckConfig& check) {
   TORCH_CHECK_TYPE(value, From{check}, "argument 'value' must be Number, not NoneType");
-  dim = checked_fill_dim(input, dim, index, check);
-  Shape shape = input.dim() > 0 ? shape_of(input) : Shape{1};
-  shape[dim] = index.sym_numel();
-  Update update = by_slice(input, dim, index, constant(*value, shape, input), ScatterAction::kAssign, check);
-  update.indexing.wraps = true;
+  Update update = filling(input, dim, index, check);
+  update.value = value;
   return update;
 }
 
-// Through a mask, so that a repeated index does not count twice in the gradient of `value`.
-Tensor filled_with_tensor(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& value,
-                          const CheckConfig& check) {
-  dim = checked_fill_dim(input, dim, index, check);
-  TORCH_CHECK(value.dim() == 0, From{check}, "only supports a 0-dimensional value tensor, but got shape ",
-              value.sym_sizes());
-  TORCH_CHECK(!value.is_complex() || input.is_complex(), From{check},
+// In the gradient of the value, a repeated index must not count twice.
+class FillWithTensor final : public Primitive {
+ public:
+  FillWithTensor() : Primitive("SafeopsIndexFillBackward") {}
+
+  Tensors backward(const Tensor& grad, c10::ArrayRef<bool> needed, const Saved& saved) const override {
+    const Tensor& index = saved.tensors[0];
+    Tensors grads(3);
+    if (needed[0]) grads[0] = linear::cleared(grad, index, saved.indexing, saved.check);
+    if (!needed[2]) return grads;
+    const CheckConfig silent = saved.check.silent();
+    const Tensor named = linear::gather(grad, index, saved.indexing, silent);
+    grads[2] = linear::accumulate(named, index, saved.shape, ScatterAction::kAssign, saved.indexing, silent).sum();
+    scan::require_finite(grads[2], saved.check);
+    return grads;
+  }
+};
+
+const Primitive& kFillWithTensor = *new FillWithTensor;
+
+template <bool kIsInPlace>
+Tensor fill_with_tensor(const Tensor& input, int64_t dim, const Tensor& index, const Tensor& tensor,
+                        const CheckConfig& check) {
+  Update update = filling(input, dim, index, check.named("index", "value"));
+  TORCH_CHECK(tensor.dim() == 0, From{check}, "only supports a 0-dimensional value tensor, but got shape ",
+              tensor.sym_sizes());
+  TORCH_CHECK(!tensor.is_complex() || input.is_complex(), From{check},
               "Converting complex Scalar to non-complex type is not supported");
-  Shape mask_shape(rank_of(input), 1);
-  mask_shape[dim] = size_of(input, dim);
-  const Tensor blank = constant(false, mask_shape, input, at::kBool);
-  const Tensor is_filled = apply_update(blank, filling(blank, dim, index, true, check));
-  const Tensor converted = value.to(input.device(), input.scalar_type());
-  if (!is_empty(index)) scan::require_finite(converted, check.named({}, "value"));
-  return at::where(input.dim() > 0 ? is_filled : is_filled.squeeze(0), scan::with_checked_gradient(converted, check),
-                   input);
+  const Tensor value = tensor.to(input.device(), input.scalar_type());
+  const Indexing& indexing = update.indexing;
+  const Tensor tensors[] = {input, update.index, value};
+  if (input.dim() == 0 || !(kIsInPlace ? is_writable_by_kernel(tensors) : can_be_fused(tensors))) {
+    Shape mask_shape(rank_of(input), 1);
+    mask_shape[indexing.dim] = size_of(input, indexing.dim);
+    const Tensor blank = constant(false, mask_shape, input, at::kBool);
+    const Tensor is_filled = apply_update(blank, filling_with_number(blank, dim, index, true, check));
+    if (!is_empty(index)) scan::require_finite(value, check.named({}, "value"));
+    const Tensor result =
+        at::where(input.dim() > 0 ? is_filled : is_filled.squeeze(0), scan::with_checked_gradient(value, check), input);
+    return kIsInPlace ? overwrite(check, input, result, index) : result;
+  }
+  const auto run = [&] {
+    const at::NoGradGuard no_grad;
+    // The value may be an element of the destination.
+    update.source = (kIsInPlace ? apart_from(input, value) : value)
+                        .expand(indexing.dense_shape(input.sizes(), update.index.sizes()));
+    update.indexing.dense_axes.assign(input.dim(), kAddedAxis);
+    return kIsInPlace ? apply_in_place(input, update) : apply_update(input, update);
+  };
+  if (!need_grad(tensors)) return run();
+  if (!kIsInPlace) return kFillWithTensor.differentiate({tensors, {}, indexing, check}, run);
+  kFillWithTensor.differentiate_in_place({tensors, {}, indexing, check}, [&] { run(); });
+  return input;
 }
 
 Tensor index_add(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, const Tensor& source,
@@ -130,14 +174,14 @@ Tensor index_copy_(const CheckConfig& check, const Tensor& input, int64_t dim, c
 
 Tensor index_fill(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index, const Tensor& tensor,
                   const std::optional<Scalar>& value) {
-  if (tensor.defined()) return filled_with_tensor(input, dim, index, tensor, check);
-  return apply_update(input, filling(input, dim, index, value, check));
+  if (tensor.defined()) return fill_with_tensor<false>(input, dim, index, tensor, check);
+  return apply_update(input, filling_with_number(input, dim, index, value, check));
 }
 
 Tensor index_fill_(const CheckConfig& check, const Tensor& input, int64_t dim, const Tensor& index,
                    const Tensor& tensor, const std::optional<Scalar>& value) {
-  if (tensor.defined()) return overwrite(check, input, filled_with_tensor(input, dim, index, tensor, check), index);
-  return apply_in_place(input, filling(input, dim, index, value, check));
+  if (tensor.defined()) return fill_with_tensor<true>(input, dim, index, tensor, check);
+  return apply_in_place(input, filling_with_number(input, dim, index, value, check));
 }
 
 const CheckConfig kAdd{"index_add", "index", "source"}, kCopy{"index_copy", "index", "source"},

@@ -1,9 +1,12 @@
 #include "torch/ops/subscripts.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/arange.h>
 
 #include "torch/allocation.h"
+#include "torch/kernels.h"
 #include "torch/ops/scan.h"
+#include "torch/tracking.h"
 
 namespace safeops::ops::subscripts {
 namespace {
@@ -11,64 +14,65 @@ namespace {
 // What a bad index becomes after the first dimension: no valid indices before it can outweigh that.
 constexpr int64_t kFarBelowZero = -(int64_t{1} << 61);
 
-// One index for each dimension, undefined for a slice.
-using Parts = c10::SmallVector<Tensor, 4>;
+// One for each dimension. The coordinates of a mask have no name, and need no check.
+using Parts = c10::SmallVector<kernels::Subscript, 4>;
 
 int64_t dims_taken_by(const Tensor& index) { return index.defined() && is_mask(index) ? index.dim() : 1; }
 
-void require_broadcastable(const Parts& parts, const CheckConfig& check) {
+Shape broadcast_shape(c10::ArrayRef<kernels::Subscript> parts, const CheckConfig& check) {
   Shape common;  // last dimension first
   bool fit = true;
-  for (const Tensor& part : parts) {
-    for (int64_t back = 0; part.defined() && back < part.dim(); ++back) {
-      const SymInt size = part.sym_size(-1 - back);
+  for (const auto& [index, dim, name] : parts) {
+    for (int64_t back = 0; index.defined() && back < index.dim(); ++back) {
+      const SymInt size = index.sym_size(-1 - back);
       if (back == std::ssize(common)) common.push_back(size);
       if (TORCH_GUARD_OR_FALSE(common[back].sym_eq(1))) common[back] = size;
       fit &= TORCH_GUARD_OR_TRUE(size.sym_eq(common[back])) || size == 1;
     }
   }
-  if (fit) return;
+  if (fit) return {common.rbegin(), common.rend()};
   std::string shapes;
-  for (const Tensor& part : parts) {
-    if (part.defined()) shapes += c10::str(shapes.empty() ? "" : ", ", part.sym_sizes());
+  for (const auto& [index, dim, name] : parts) {
+    if (index.defined()) shapes += c10::str(shapes.empty() ? "" : ", ", index.sym_sizes());
   }
   C10_THROW_ERROR(IndexError, c10::str(From{check}, "shape mismatch: indexing tensors could not be broadcast together ",
                                        "with shapes ", shapes));
 }
 
-// Indices that a slice separates put their dimensions first, and the slices' after them.
-void fill_gaps(const Tensor& input, Parts& parts) {
-  for (size_t gap = 0; gap < parts.size(); ++gap) {
-    if (parts[gap].defined()) continue;
-    for (Tensor& part : parts) {
-      if (part.defined()) part = part.unsqueeze(-1);
+// What kernels::flatten_subscripts does, in ops that a tracer can follow. Any negative result stands for a bad index.
+Tensor flattened_in_steps(const Tensor& input, c10::ArrayRef<kernels::Subscript> parts, const CheckConfig& check) {
+  Tensor flat;
+  int64_t gaps = 0;  // each slice adds a dimension after those of the indices
+  for (const auto& [index, dim, name] : parts) {
+    const SymInt size = input.sym_size(dim);
+    Tensor part = index.defined() ? index : at::arange(size, input.options().dtype(at::kLong));
+    if (name)
+      part = scan::sanitized(part, size, {.dim = dim, .skipped = flat.defined() ? kFarBelowZero : -1, .wraps = true},
+                             check.named(name, {}));
+    for (int64_t gap = 0; index.defined() && gap < gaps; ++gap) part = part.unsqueeze(-1);
+    if (!index.defined()) {
+      ++gaps;
+      if (flat.defined()) flat = flat.unsqueeze(-1);
     }
-    parts[gap] = at::arange(input.sym_size(gap), input.options().dtype(at::kLong));
-  }
-}
-
-// `part + size * flat`.
-Tensor extended(const Tensor& flat, const SymInt& size, const Tensor& part) {
-  constexpr int64_t kMostForOneThread = 4096;  // up to here, stock takes longer to set up than to add
-  const auto is_simple = [](const Tensor& index) { return is_on_host(index) && index.is_contiguous(); };
-  if (!is_simple(flat) || !is_simple(part) || flat.sizes() != part.sizes() || part.numel() > kMostForOneThread) {
-    return part.add(flat, size);
-  }
-  Tensor sum = empty(part, part.sizes());
-  const int64_t *const outer = flat.const_data_ptr<int64_t>(), weight = size.expect_int();
-  std::transform(outer, outer + flat.numel(), part.const_data_ptr<int64_t>(), sum.mutable_data_ptr<int64_t>(),
-                 [weight](int64_t before, int64_t own) { return before * weight + own; });
-  return sum;
-}
-
-// One index through dimensions `first` and after: negative where any part is bad.
-Tensor flattened(const Tensor& input, const Parts& parts, size_t first) {
-  Tensor flat = parts[first];
-  for (size_t dim = first + 1; dim < parts.size(); ++dim) {
-    if (dim > 1) flat = flat.clamp_min(-1);  // or the product could overflow
-    flat = extended(flat, input.sym_size(dim), parts[dim]);
+    // Without the clamp, the product could overflow.
+    flat = flat.defined() ? part.add(dim > parts[0].dim + 1 ? flat.clamp_min(-1) : flat, size) : part;
   }
   return flat;
+}
+
+// `values` in the shape that they are written in, if the launch that checks the indices should scan them.
+Tensor values_to_scan(const Tensor& input, c10::ArrayRef<kernels::Subscript> parts, at::IntArrayRef broadcast,
+                      const Tensor& values, Indexing& indexing, const CheckConfig& check) {
+  // The host has a faster scan, and no launch to save.
+  if (!values.defined() || !are_plain(values) || !check.checks_values() || is_on_host(input)) return {};
+  at::DimVector index_shape(broadcast);
+  for (const kernels::Subscript& part : parts) {
+    if (!part.index.defined()) index_shape.push_back(input.size(part.dim));
+  }
+  const at::DimVector shape = indexing.dense_shape<int64_t>(input.sizes(), index_shape);
+  if (!at::is_expandable_to(values.sizes(), shape) || c10::multiply_integers(shape) == 0) return {};
+  indexing.dense_axes = broadcast_axes(values, c10::fromIntArrayRefSlow(shape));
+  return values.detach().expand(shape);
 }
 
 }  // namespace
@@ -112,7 +116,7 @@ Indexing flat_indexing(const CheckConfig& check, const Tensor& input, const Tens
   return {.batch_dims = 0, .table_axes = axes_at_least_1d(input), .wraps = true, .span = rank_of(input)};
 }
 
-OneIndex as_one_index(const Tensor& input, const Indices& indices, const CheckConfig& check) {
+OneIndex as_one_index(const Tensor& input, const Indices& indices, const CheckConfig& check, const Tensor& values) {
   const auto is_given = [](const Tensor& index) { return index.defined(); };
   const auto is_flag = [](const Tensor& index) { return dims_taken_by(index) == 0; };
   const int64_t given = std::count_if(indices.begin(), indices.end(), is_given);
@@ -125,27 +129,32 @@ OneIndex as_one_index(const Tensor& input, const Indices& indices, const CheckCo
             check.named(name_of_index(first), check.value_name)};
   }
 
-  Parts parts;
+  Parts all;
   for (const Tensor& index : indices) {
-    const int64_t dim = std::ssize(parts);
-    if (!index.defined()) {
-      parts.emplace_back();
-    } else if (is_mask(index)) {
-      for (Tensor& coordinates : index.nonzero().unbind(1)) parts.push_back(std::move(coordinates));
+    if (index.defined() && is_mask(index)) {
+      for (Tensor& coordinates : index.nonzero().unbind(1))
+        all.push_back({std::move(coordinates), std::ssize(all), {}});
     } else {
-      const Indexing indexing{.dim = dim, .skipped = dim == 0 ? -1 : kFarBelowZero, .wraps = true};
-      parts.push_back(scan::sanitized(index, input.sym_size(dim), indexing, check.named(name_of_index(dim), {})));
+      all.push_back({index, std::ssize(all), index.defined() ? name_of_index(std::ssize(all)) : Text()});
     }
   }
-  while (!parts.back().defined()) parts.pop_back();
-  require_broadcastable(parts, check);
-  if (!std::all_of(parts.begin() + first, parts.end(), is_given)) {
-    fill_gaps(input, parts);
+  while (!all.back().index.defined()) all.pop_back();
+  // Indices that a slice separates put their dimensions first, and the slices' after them.
+  if (!std::all_of(all.begin() + first, all.end(), [](const kernels::Subscript& part) { return part.index.defined(); }))
     first = 0;
+  const auto parts = c10::ArrayRef<kernels::Subscript>(all).slice(first);
+  const Shape shape = broadcast_shape(parts, check);
+  OneIndex one{{}, {.dim = first, .batch_dims = 0, .span = std::ssize(parts)}, check.named({}, check.value_name)};
+  if (parts.size() == 1 || !are_plain(input) || !are_plain(indices) ||
+      !kernels::suits_one_launch(parts, C10_AS_INTARRAYREF_SLOW(shape))) {
+    one.index = flattened_in_steps(input, parts, check);
+    return one;
   }
-  return {flattened(input, parts, first),
-          {.dim = first, .batch_dims = 0, .span = std::ssize(parts) - first},
-          check.named({}, check.value_name)};
+  const at::IntArrayRef broadcast = C10_AS_INTARRAYREF_SLOW(shape);
+  const Tensor scanned = values_to_scan(input, parts, broadcast, values, one.indexing, check);
+  one.index = kernels::flatten_subscripts(input, parts, broadcast, scanned, one.indexing, check);
+  one.has_scanned_values = scanned.defined();
+  return one;
 }
 
 }  // namespace safeops::ops::subscripts

@@ -27,8 +27,10 @@ struct OneIndex {
   Tensor index;
   Indexing indexing;
   CheckConfig check;  // what is left for the kernel
+  bool has_scanned_values = false;
 };
 
-OneIndex as_one_index(const Tensor& input, const Indices& indices, const CheckConfig& check);
+// `values` are about to be written in place. Where it saves a launch, they are scanned along with the indices.
+OneIndex as_one_index(const Tensor& input, const Indices& indices, const CheckConfig& check, const Tensor& values = {});
 
 }  // namespace safeops::ops::subscripts

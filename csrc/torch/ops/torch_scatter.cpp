@@ -1,9 +1,12 @@
-// The functions of safeops.torch_scatter.
+// The functions of safeops.torch_scatter that take an index.
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
 
 #include "torch/ops/arguments.h"
 #include "torch/ops/destination.h"
+#include "torch/ops/gather.h"
 #include "torch/ops/groups.h"
+#include "torch/ops/linear.h"
 #include "torch/ops/reductions.h"
 #include "torch/ops/scan.h"
 #include "torch/registration.h"
@@ -48,69 +51,88 @@ std::tuple<Tensor, Tensor> extreme(const CheckConfig& check, const Tensor& src, 
   return Groups(src, index, dim, out, size, check).extreme(src, kAction, out);
 }
 
-// `src` less the largest of its group, in float32 or wider. Making it checks the arguments.
-struct Centred {
-  Centred(const Tensor& src, const Groups& checked, const CheckConfig& check) : groups(checked.silent()) {
-    TORCH_CHECK_VALUE(src.is_floating_point(), From{check}, "needs floating point data, but got ", dtype_name(src));
-    largest = checked.limit(src, ScatterAction::kMax);
-    is_bad = groups.is_bad();
-    const Tensor wide = reductions::at_least_float32(scan::with_checked_gradient(src, check));
-    values = (wide - groups.spread(largest)).masked_fill(is_bad, 0);
-  }
-
-  Tensor total_of_its_group(const Tensor& terms, double if_bad) const {
-    return groups.spread(groups.sum(terms)).masked_fill(is_bad, if_bad);
-  }
-
-  Groups groups;
-  Tensor is_bad, largest, values;
-};
-
-// Reports a result that is not finite where what it came from was.
-Tensor checked_output(const Tensor& result, const Tensor& given, const CheckConfig& check) {
-  if (check.finite_is(FiniteMode::kOff) || kernels::is_known_to_be_finite(result)) return result;
-  scan::require_finite(result.detach().masked_fill(~given.isfinite(), 0), check.named({}, "output"));
-  return result;
+void require_floats(const Tensor& src, const CheckConfig& check) {
+  TORCH_CHECK_VALUE(src.is_floating_point(), From{check}, "needs floating point data, but got ", dtype_name(src));
 }
 
 Tensor softmax(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size) {
-  const Centred centred(src, Groups(src, index, dim, {}, size, check), check);
-  const Tensor exponentials = centred.values.exp();
-  return (exponentials / centred.total_of_its_group(exponentials, kInfinity)).to(src.scalar_type());
+  const Groups groups(src, index, dim, {}, size, check);
+  require_floats(src, check);
+  return groups.softmax(src, std::nullopt);
 }
 
 Tensor log_softmax(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size,
                    double eps) {
-  const Centred centred(src, Groups(src, index, dim, {}, size, check), check);
-  const Tensor result = centred.values - (centred.total_of_its_group(centred.values.exp(), 1) + eps).log();
-  return checked_output(result.to(src.scalar_type()), centred.values, check);
+  const Groups groups(src, index, dim, {}, size, check);
+  require_floats(src, check);
+  return groups.softmax(src, eps);
 }
 
+// A group with no term keeps `out`, or else gives 0.
 Tensor logsumexp(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size, double eps,
                  const Tensor& out) {
-  const Centred centred(src, Groups(src, index, dim, out, size, check), check);
-  const Tensor &largest = centred.largest, is_unreached = largest == -kInfinity;
-  Tensor sums = centred.groups.sum(centred.values.masked_fill(src == -kInfinity, -kInfinity).exp());
-  if (out.defined()) sums = sums + (out - largest.masked_fill(is_unreached, 0)).masked_fill(is_unreached, 0).exp();
-  const Tensor wide = ((sums.masked_fill(is_unreached, 1) + eps).log() + largest).masked_fill(is_unreached, 0);
-  const Tensor result = checked_output(wide.to(src.scalar_type()), out.defined() ? largest + out : largest, check);
+  const Groups groups(src, index, dim, out, size, check);
+  require_floats(src, check);
+  const Tensor of_terms = groups.logsumexp(src, eps);
+  Tensor wide = of_terms.nan_to_num(NAN, kInfinity, 0);
+  if (out.defined()) {
+    const Tensor before = out.to(wide.scalar_type(), false, /*copy=*/true);  // which a derivative saves
+    wide = at::where(of_terms == -kInfinity, before, wide.logaddexp(before));
+  }
+  const Tensor result = wide.to(src.scalar_type());
+  if (!result.is_same(wide)) scan::require_finite_results(result, wide, check.named({}, "output"));
   return out.defined() ? write_back(out, result) : result;
 }
 
 Tensor deviation(const CheckConfig& check, const Tensor& src, const Tensor& index, int64_t dim, Size size,
                  bool unbiased, const Tensor& out) {
-  const Groups checked(src, index, dim, out, size, check), groups = checked.silent();
-  const Tensor wide = reductions::at_least_float32(src), counts = groups.counts().clamp_min(1).to(wide.scalar_type());
-  const Tensor means = checked.sum(wide) / counts;
-  Tensor squares = groups.sum((wide - groups.spread(means)).masked_fill(groups.is_bad(), 0).square());
+  // The gradient is checked once, where it reaches `src`.
+  CheckConfig forward = check;
+  if (check.finite_is(FiniteMode::kAll)) forward.options.finite = FiniteMode::kAuto;
+  const Groups checked(src, index, dim, out, size, forward), groups = checked.with(forward.silent());
+  const Tensor wide = reductions::at_least_float32(scan::with_checked_gradient(src, check)), counts = groups.counts();
+  const auto [offsets, centres] = checked.centred(wide, counts);
+  Tensor squares = groups.sum(offsets.square());
   if (out.defined()) squares = squares + out;
-  const Tensor degrees = unbiased ? (counts - 1).clamp_min(1) : counts;
-  const Tensor is_flat = squares == 0;  // where the root's gradient would be NaN
-  const Tensor deviations = (squares.masked_fill(is_flat, 1) / (degrees + 1e-6)).sqrt().masked_fill(is_flat, 0);
-  const Tensor result =
-      checked_output(deviations.to((src.is_floating_point() ? src : wide).scalar_type()), means, check);
+  const Tensor degrees = counts.clamp_min(1 + unbiased).to(wide.scalar_type()).add_(1e-6 - unbiased);
+  // Where the terms are all equal, the root's derivative is infinite. At 1 it is not, and their offsets make it 0.
+  const Tensor is_flat = are_untracked(squares) ? Tensor() : squares == 0;
+  const Tensor deviations =
+      is_flat.defined() ? is_flat.addcdiv(squares, degrees).sqrt().add(is_flat, -1) : (squares / degrees).sqrt();
+  const Tensor result = deviations.to((src.is_floating_point() ? src : wide).scalar_type());
+  scan::require_finite_results(result, centres, check.named({}, "output"));
   if (out.defined()) write_back(out, squares);
   return result;
+}
+
+// The segment_*_coo functions are scatters along the last dimension of the index, which need not even be sorted.
+template <auto kScatter, class... Rest>
+auto along_index(const CheckConfig& check, const Tensor& src, const Tensor& index, Size size, Rest... rest) {
+  TORCH_CHECK_INDEX(index.dim() > 0 && index.dim() <= src.dim(), From{check}, "index must have from 1 to ", src.dim(),
+                    " dimensions, as src has shape ", src.sym_sizes(), ", but has shape ", index.sym_sizes());
+  return kScatter(check, src, index, index.dim() - 1, std::move(size), rest...);
+}
+
+Tensor segment(const CheckConfig& check, const Tensor& src, const Tensor& index, Size size, std::string_view reduce,
+               const Tensor& out) {
+  TORCH_CHECK_VALUE(reduce == "sum" || reduce == "add" || reduce == "mean" || reduce == "min" || reduce == "max",
+                    From{check}, "reduce must be sum, add, mean, min or max, but is '", reduce, "'");
+  return along_index<scatter, std::string_view, const Tensor&>(check, src, index, std::move(size), reduce, out);
+}
+
+Tensor gather(const CheckConfig& check, const Tensor& src, const Tensor& index, const Tensor& out) {
+  require_tensors(check, {{"src", src}, {"index", index}, {"out", out}});
+  require_index_dtype(check, {"index", index});
+  const int64_t dim = index.dim() - 1;
+  TORCH_CHECK(dim >= 0 && dim < src.dim() && index.sym_sizes().slice(0, dim) == src.sym_sizes().slice(0, dim),
+              From{check}, "index ", index.sym_sizes(), " must match the first dimensions of src ", src.sym_sizes(),
+              ", apart from its last");
+  const Indexing indexing{dim, dim};
+  const Shape shape = indexing.dense_shape(src.sym_sizes(), index.sym_sizes());
+  TORCH_CHECK(!out.defined() || out.sym_sizes() == ShapeRef(shape), From{check}, "out must have shape ",
+              ShapeRef(shape), ", but has ", out.sym_sizes());
+  if (out.defined() && !are_untracked({src, out})) return write_back(out, linear::gather(src, index, indexing, check));
+  return gathers::select(src, index, indexing, shape, false, out, check);
 }
 
 // The op is `grouped_<name>`, apart from stock's scatters, and its faults name the Python function.
@@ -120,6 +142,17 @@ bool define(const Text& name, const char* more_arguments, Function function, con
   const std::string op = c10::str("grouped_", name.view());
   const std::string arguments = c10::str("Tensor src, Tensor index, int dim, SymInt? dim_size", more_arguments);
   return define_public({op.c_str(), arguments.c_str(), {name, "index", "src"}, returns, returns_with_out}, function);
+}
+
+template <class Function>
+bool define_segment(const Text& name, const char* more_arguments, Function function, bool has_places = false) {
+  const std::string op(name.view()), arguments = c10::str("Tensor src, Tensor index, SymInt? dim_size", more_arguments);
+  return define_public({op.c_str(),
+                        arguments.c_str(),
+                        {name, "index", "src"},
+                        has_places ? "(Tensor, Tensor)" : "Tensor",
+                        has_places ? "(Tensor(a!), Tensor)" : "Tensor(a!)"},
+                       function);
 }
 
 const bool kDefined[] = {
@@ -134,6 +167,14 @@ const bool kDefined[] = {
     define("scatter_log_softmax", ", float eps", log_softmax, "Tensor", nullptr),
     define("scatter_logsumexp", ", float eps", logsumexp),
     define("scatter_std", ", bool unbiased", deviation, "Tensor", "Tensor"),
+    define_segment("segment_coo", ", str reduce", segment),
+    define_segment("segment_sum_coo", "", along_index<sum, const Tensor&>),
+    define_segment("segment_add_coo", "", along_index<sum, const Tensor&>),
+    define_segment("segment_mean_coo", "", along_index<mean, const Tensor&>),
+    define_segment("segment_min_coo", "", along_index<extreme<ScatterAction::kMin>, const Tensor&>, true),
+    define_segment("segment_max_coo", "", along_index<extreme<ScatterAction::kMax>, const Tensor&>, true),
+    define_public({"gather_coo", "Tensor src, Tensor index", {"gather_coo", "index", "src"}, "Tensor", "Tensor(a!)"},
+                  gather),
 };
 
 }  // namespace

@@ -2,42 +2,111 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/linear.h"
+#include "torch/ops/means.h"
 #include "torch/ops/reductions.h"
 #include "torch/tracking.h"
 
 namespace safeops::ops {
 namespace {
 
-Tensor updated_copy(const Tensor& table, const Update& update) {
-  const auto& [index, whole_source, action, indexing, check, alpha, is_last] = update;
-  if (is_linear(action)) return linear::scatter(table, index, update.fitted_source(), action, alpha, indexing, check);
-  return reductions::combine(table, index, update.fitted_source(), action, true, indexing, check);
+// A source that is larger than its index is cut down to it.
+Tensor fitted_source(const Update& update) {
+  const Tensor& index = update.index;
+  Tensor fitted = update.source;
+  for (int64_t dim = 0; fitted.defined() && update.indexing.is_by_element() && dim < index.dim(); ++dim) {
+    if (TORCH_GUARD_OR_TRUE(fitted.sym_size(dim).sym_ne(index.sym_size(dim)))) {
+      fitted = fitted.slice_symint(dim, 0, index.sym_size(dim));
+    }
+  }
+  return fitted;
 }
 
+bool is_one_scatter(const Update& update) {
+  return is_linear(update.action) && update.include_self && update.divisor == Divisor::kNone;
+}
+
+void run_kernel(const Tensor& table, const Tensor& source, const Update& update, bool is_in_place) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  if (update.value)
+    return kernels::fill(table, *update.value, update.index, update.indexing, update.check, is_in_place);
+  kernels::scatter(table, source, update.index, update.action, update.indexing, update.check,
+                   {update.alpha, is_in_place, update.is_scanned, update.include_self, update.divisor});
+}
+
+Tensor updated_copy(const Tensor& table, const Update& update) {
+  const Tensor& index = update.index;
+  const Indexing& indexing = update.indexing;
+  Tensor source = fitted_source(update);
+  if (are_untracked(table) && are_untracked(update.inputs())) {
+    const Tensor out = copy_of(table);
+    run_kernel(out, source, update, false);
+    return out;
+  }
+  if (update.value) source = constant(*update.value, indexing.dense_shape(table.sym_sizes(), index.sym_sizes()), table);
+  const Tensor combined =
+      is_linear(update.action) && update.include_self
+          ? linear::scatter(table, index, source, update.action, update.alpha, indexing, update.check)
+          : reductions::combine(table, index, source, update.action, update.include_self, indexing, update.check);
+  if (update.divisor == Divisor::kNone) return combined;
+  const Tensor counts = means::term_counts(index, table.sym_sizes(), indexing, update.check);
+  return means::divided_in_place(combined, counts, update.check, update.divisor);
+}
+
+// The sum of a mean can overflow where the mean would not, and then the destination is put back.
+class Undo {
+ public:
+  Undo(const Tensor& table, const Tensor& source, const Update& update, bool is_in_place)
+      : table_(table), update_(update) {
+    const auto on_fault = update.check.options.on_fault;
+    const bool may_raise = update.check.checks_values() && on_fault != OnFault::kDefer && on_fault != OnFault::kWarn;
+    if (!is_in_place || update.divisor == Divisor::kNone || !may_raise) return;
+    is_whole_ = table.numel() < source.numel();
+    before_ = is_whole_ ? copy_of(table) : named_in(table);
+  }
+
+  // False if it kept nothing.
+  bool operator()() const {
+    if (!before_.defined()) return false;
+    kernels::scatter(table_, is_whole_ ? named_in(before_) : before_, update_.index, ScatterAction::kAssign,
+                     update_.indexing, update_.check.silent());
+    return true;
+  }
+
+ private:
+  Tensor named_in(const Tensor& table) const {
+    return linear::gather(without_derivative(table), update_.index, update_.indexing, update_.check.silent());
+  }
+
+  const Tensor& table_;
+  const Update& update_;
+  Tensor before_;
+  bool is_whole_ = false;
+};
+
 void mutate(const Tensor& table, const Tensor& source, const Update& update, bool is_in_place) {
+  const Undo undo(table, source, update, is_in_place);
   try {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    kernels::scatter(table, source, update.index, update.action, update.indexing, update.check, update.alpha,
-                     is_in_place);
+    run_kernel(table, source, update, is_in_place);
     if (update.is_last) runtime::raise_if_faulted();
   } catch (...) {
-    if (runtime::threw_after_writing()) table.unsafeGetTensorImpl()->bump_version();
+    if (runtime::threw_after_writing() && !undo()) table.unsafeGetTensorImpl()->bump_version();
     throw;
   }
   table.unsafeGetTensorImpl()->bump_version();
 }
 
 Tensor write_in_place(const Tensor& input, const Update& update) {
-  const bool can_flatten = update.indexing.span == 1 || input.is_contiguous();
-  if (input.dim() > 0 && is_writable_by_kernel({input, update.index, update.source}) && can_flatten) {
-    const Tensor source = update.fitted_source();
+  if (input.dim() > 0 && is_writable_by_kernel({input, update.index, update.inputs()[1]})) {
+    const Tensor source = fitted_source(update);
+    const Tensor& differentiated = source.defined() ? source : update.index;
     const auto write = [&] { mutate(input, source, update, true); };
-    if (!need_grad({input, source})) return write(), input;
-    if (is_linear(update.action)) {
-      linear::differentiate_scatter_in_place(input, update.index, source, update.action, update.alpha, update.indexing,
-                                             update.check, write);
+    if (!need_grad({input, differentiated})) return write(), input;
+    if (is_one_scatter(update)) {
+      linear::differentiate_scatter_in_place(input, update.index, differentiated, update.action, update.alpha,
+                                             update.indexing, update.check, write);
       return input;
     }
   }
@@ -47,34 +116,25 @@ Tensor write_in_place(const Tensor& input, const Update& update) {
 
 }  // namespace
 
-Tensor Update::fitted_source() const {
-  Tensor fitted = source;
-  for (int64_t dim = 0; indexing.is_by_element() && dim < index.dim(); ++dim) {
-    if (TORCH_GUARD_OR_TRUE(source.sym_size(dim).sym_ne(index.sym_size(dim)))) {
-      fitted = fitted.slice_symint(dim, 0, index.sym_size(dim));
-    }
-  }
-  return fitted;
-}
-
 Tensor apply_update(const Tensor& input, const Update& update, const Tensor& out) {
   if (!out.defined()) {
     return input.dim() > 0 ? updated_copy(input, update) : updated_copy(input.unsqueeze(0), update).squeeze(0).clone();
   }
-  const bool may_overlap = prepare_out(update.check, out, input.sym_sizes(), input, {update.index, update.source});
+  const auto inputs = update.inputs();
+  const bool may_overlap = prepare_out(update.check, out, input.sym_sizes(), input, inputs);
   if (out.is_same(input)) return apply_in_place(out, update);
-  if (may_overlap || input.dim() == 0 || !is_writable_by_kernel({out, input, update.index, update.source})) {
+  if (may_overlap || input.dim() == 0 || !is_writable_by_kernel({out, input, inputs[0], inputs[1]})) {
     return write_back(out, apply_update(input, update));
   }
-  mutate(out.copy_(input), update.fitted_source(), update, false);
+  mutate(out.copy_(input), fitted_source(update), update, false);
   return out;
 }
 
 Tensor apply_in_place(const Tensor& input, const Update& update) {
-  if (!refuse_overlap(update.check, input, {update.index, update.source})) return write_in_place(input, update);
+  if (!refuse_overlap(update.check, input, update.inputs())) return write_in_place(input, update);
   Update apart = update;
   apart.index = apart_from(input, update.index);
-  apart.source = apart_from(input, update.source);
+  if (update.source.defined()) apart.source = apart_from(input, update.source);
   return write_in_place(input, apart);
 }
 

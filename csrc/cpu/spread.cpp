@@ -1,0 +1,50 @@
+// A gather through a formula, in float32 or float64.
+#include "cpu/kernels.h"
+#include "cpu/rows.h"
+
+namespace safeops::cpu {
+namespace {
+
+// The rows are contiguous, or else one element long. kWidth is 0, or their width.
+template <class T, Spread::Formula kFormula, int64_t kWidth>
+struct Spreader {
+  Spread spread;
+  const char* dense;
+  int64_t any_width;
+
+  void visit(char* table, char* out, int64_t) {
+    const char *const first = spread.first + (out - dense), *const second = spread.second + (out - dense);
+    for_each_lane<T>(kWidth ? kWidth : any_width, [&](int64_t i) {
+      const int64_t at = i * sizeof(T);
+      store(out + at, Spread::apply(kFormula, load<T>(first + at), load<T>(second + at), load<T>(table + at)));
+    });
+  }
+  void skip(char* out) { std::memset(out, 0, any_width * sizeof(T)); }
+  Findings findings() const { return {}; }
+};
+
+template <class T, Spread::Formula kFormula>
+void spread_as(const Job& job) {
+  const Problem rows = has_contiguous_rows(job.problem) ? fold(job.problem, row_width(job.problem)) : job.problem;
+  const int64_t width = rows.unit.elements;
+  on_every_reader(rows, [&](const Share& share) {
+    if (width == 1) return walk<false>(share, Spreader<T, kFormula, 1>{job.spread, rows.dense, width});
+    return vectorised([&] { return walk<true>(share, Spreader<T, kFormula, 0>{job.spread, rows.dense, width}); });
+  });
+}
+
+template <class T>
+void spread_as(const Job& job) {
+  switch (job.spread.formula) {
+    case Spread::kDifference: return spread_as<T, Spread::kDifference>(job);
+    case Spread::kProduct: return spread_as<T, Spread::kProduct>(job);
+    case Spread::kQuotient: return spread_as<T, Spread::kQuotient>(job);
+    case Spread::kLessProduct: return spread_as<T, Spread::kLessProduct>(job);
+  }
+}
+
+}  // namespace
+
+void spread(const Job& job) { job.dtype == Dtype::kFloat ? spread_as<float>(job) : spread_as<double>(job); }
+
+}  // namespace safeops::cpu
