@@ -71,8 +71,11 @@ struct BagNumbers {
         own.offset(middle) > id ? high = middle : next = middle + 1;
       }
       const int64_t number = next <= own.count ? next - 1 : -1, end = own.offset(next) < last ? own.offset(next) : last;
+      if (own_ids.data == nullptr) {
+        for (; id < end; ++id) store<int64_t>(out + 8 * id, number);
+      }
       for (; id < end; ++id) {
-        const bool is_member = !own_ids.data || rule.selects(own_ids.at(id * (own_ids.is_64_bit ? 8 : 4)));
+        const bool is_member = rule.selects(own_ids.at(id * (own_ids.is_64_bit ? 8 : 4)));
         store<int64_t>(out + 8 * id, is_member ? number : -1);
       }
     }

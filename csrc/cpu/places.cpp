@@ -1,51 +1,91 @@
 // Extremes and their places in one pass. A destination has one writer, which meets its terms in order.
+#include <utility>
+
 #include "cpu/kernels.h"
 #include "cpu/rows.h"
 
 namespace safeops::cpu {
 namespace {
 
-// kWidth is 1, or else 0 for contiguous rows.
-template <class T, int64_t kWidth>
-struct PlaceKeeper {
-  static constexpr bool kUsesTable = true;
+template <class T>
+using WordOf = std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
 
+// Nothing predicts which term wins, so neither keeper branches on that.
+template <class T>
+struct Keeper {
   Places places;
   const char *table, *dense;
-  int64_t any_width;
   Wide<T> sign;  // the least is the greatest of the negatives
   MagnitudeTest finite;
   uint64_t seen = 0;
 
-  void visit(char* totals, char* terms, int64_t) {
-    using Word = std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
-    const int64_t width = kWidth ? kWidth : any_width, place = places.of_term(terms - dense), none = places.none;
-    char* const own_places = places.data + (totals - table) * (8 / sizeof(T));
-    seen |= kWidth ? finite.marks(load<T>(terms)) : marks_of<T>(finite, terms, width);
-    // With masks and not branches, since nothing predicts which term wins.
-    for_each_lane<Wide<T>>(width, [&](int64_t i) {
-      const Word total = load<Word>(totals + i * sizeof(T)), term = load<Word>(terms + i * sizeof(T));
-      const Wide<T> value = widen(bit_cast<T>(term));
-      const bool is_nan = value != value, wins = (sign * value > sign * widen(bit_cast<T>(total))) | is_nan;
-      const int64_t old = load<int64_t>(own_places + 8 * i), own = is_nan ? none : place;
-      store(totals + i * sizeof(T), static_cast<Word>(total ^ ((total ^ term) & -Word{wins})));
-      store(own_places + 8 * i, old ^ ((old ^ own) & -int64_t{wins}));
-    });
+  char* places_of(const char* totals) const { return places.data + (totals - table) * (8 / sizeof(T)); }
+
+  // Returns whether the term won, and the place that it then leaves.
+  std::pair<bool, int64_t> keep(char* at, const char* term_at, int64_t place) const {
+    const auto total = load<WordOf<T>>(at), term = load<WordOf<T>>(term_at);
+    const Wide<T> value = widen(bit_cast<T>(term));
+    const bool is_nan = value != value, wins = (sign * value > sign * widen(bit_cast<T>(total))) | is_nan;
+    store(at, static_cast<WordOf<T>>(total ^ ((total ^ term) & -WordOf<T>{wins})));
+    return {wins, is_nan ? places.none : place};
   }
   void skip(char*) {}
-  Findings findings() const { return {false, finite.fails(seen), {}}; }
+};
+
+template <class T>
+struct ElementKeeper : Keeper<T> {
+  char* nowhere;  // takes the place of a term that loses, so that no place has to be read
+
+  void visit(char* total, char* term, int64_t) {
+    this->seen |= this->finite.marks(load<T>(term));
+    const auto [wins, place] = this->keep(total, term, this->places.of_term(term - this->dense));
+    char* const targets[] = {nowhere, this->places_of(total)};
+    store(targets[wins], place);
+  }
+  Findings findings() const { return {false, this->finite.fails(this->seen), {}}; }
+};
+
+// The walk fetches the totals of a contiguous row. This fetches its places, and takes it up a few rows later.
+template <class T>
+struct RowKeeper : Keeper<T> {
+  static constexpr bool kUsesTable = true;
+  static constexpr int kRowsLate = 8;
+
+  int64_t width;
+  RowFetcher fetch_places{8 * width};
+  std::pair<char*, const char*> waiting[kRowsLate] = {};
+  unsigned visits = 0;
+
+  void visit(char* later_totals, const char* later_terms, int64_t) {
+    if (later_totals) fetch_places(this->places_of(later_totals));
+    const auto [totals, terms] = std::exchange(waiting[visits++ % kRowsLate], {later_totals, later_terms});
+    if (totals == nullptr) return;
+    const int64_t own_place = this->places.of_term(terms - this->dense);
+    char* const row_places = this->places_of(totals);
+    this->seen |= marks_of<T>(this->finite, terms, width);
+    for_each_lane<Wide<T>>(width, [&, own = Keeper<T>(*this), totals = totals, terms = terms](int64_t i) {
+      const auto [wins, place] = own.keep(totals + i * sizeof(T), terms + i * sizeof(T), own_place);
+      const int64_t old = load<int64_t>(row_places + 8 * i);
+      store(row_places + 8 * i, old ^ ((old ^ place) & -int64_t{wins}));
+    });
+  }
+  Findings findings() {
+#pragma GCC unroll 1
+    for (int row = 0; row < kRowsLate; ++row) visit(nullptr, nullptr, 0);
+    return {false, this->finite.fails(this->seen), {}};
+  }
 };
 
 template <class T>
 Findings keep_places(const Job& job, const Problem& rows) {
-  const Wide<T> sign = job.action == Action::kMax ? 1 : -1;
+  const Keeper<T> keeper{job.places, rows.table, rows.dense, job.action == Action::kMax ? Wide<T>{1} : Wide<T>{-1},
+                         rows.finite};
   const int64_t width = rows.unit.elements;
   // A unit moves its places too, which are worth splitting narrow rows for.
   return on_every_writer(Writers(rows, 8 * width), [&](const Share& share) {
-    if (width == 1)
-      return walk<false>(share, PlaceKeeper<T, 1>{job.places, rows.table, rows.dense, 1, sign, rows.finite});
-    const PlaceKeeper<T, 0> keeper{job.places, rows.table, rows.dense, width, sign, rows.finite};
-    return vectorised([&] { return walk_written_rows(share, keeper); });
+    char nowhere[8];
+    if (width == 1) return walk<false>(share, ElementKeeper<T>{keeper, nowhere});
+    return vectorised([&] { return walk_written_rows(share, RowKeeper<T>{keeper, width}); });
   });
 }
 

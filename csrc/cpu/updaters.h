@@ -35,7 +35,15 @@ struct ElementUpdater {
 
   void visit(char* table, char* dense, int64_t) {
     const T term = load<T>(dense);
-    const Wide<T> result = combined<kAction>(job.reduction, load<Wide<T>>(table), term);
+    Wide<T> result;
+    if constexpr ((kAction == Action::kMax || kAction == Action::kMin) && std::is_floating_point_v<Wide<T>>) {
+      // In this form it is one instruction and a branch that is never taken. Nothing predicts which term wins.
+      const Wide<T> total = load<Wide<T>>(table), value = widen(term);
+      result = (kAction == Action::kMax ? value > total : value < total) ? value : total;
+      if (__builtin_expect(value != value, false)) result = value;
+    } else {
+      result = combined<kAction>(job.reduction, load<Wide<T>>(table), term);
+    }
     // A non-finite term always leaves a non-finite sum, and an extreme never overflows.
     if constexpr (kAction != Action::kSum) seen |= finite.marks(term);
     if constexpr (std::is_same_v<T, Wide<T>> && kAction != Action::kMax && kAction != Action::kMin) {

@@ -50,6 +50,8 @@ Groups::Groups(const Tensor& src, const Tensor& index, int64_t dim, const Tensor
   TORCH_CHECK_INDEX(src.dim() > 0, From{check}, "src must have at least one dimension");
   indexing_.dim = dim = wrap_dim(dim, src);
   require_index_dtype(check, {"index", index});
+  // Before a copy of it is made.
+  require(src.sym_numel().maybe_as_int() <= kMaxPositions, "an op can walk at most 2^40 elements");
 
   // A vector lies along `dim`. Any other index gains dimensions at its end.
   const int64_t before = index.dim() == 1 ? dim : 0;

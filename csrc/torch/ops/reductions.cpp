@@ -100,11 +100,11 @@ struct Combined {
     return counts;
   }
 
-  // Nothing equals a NaN result, so it has no winners, and its shares are NaN.
   std::pair<Tensor, Tensor> gradients_of_extreme(const Tensor& grad, bool of_base, bool of_source) const {
     Tensor wins = spread(result).eq_(source), base_wins = empty(result, result.sizes());
     at::eq_out(base_wins, result, base);
-    const Tensor shares = grad / counted(base_wins, wins);
+    // Clamped to [1, 1], the result is 1, or NaN if it is NaN.
+    const Tensor shares = grad / counted(base_wins, wins).clamp_min_(1).mul_(result.clamp(1, 1));
     return {of_base ? base_wins.mul_(shares) : Tensor(), of_source ? wins.mul_(spread(shares)) : Tensor()};
   }
 

@@ -1,6 +1,8 @@
 #include "torch/ops/softmax.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/exp.h>
+#include <ATen/ops/mul.h>
 
 #include "torch/allocation.h"
 #include "torch/ops/linear.h"
@@ -14,6 +16,19 @@ namespace {
 using reductions::at_least_float32;
 
 Tensor without_negative_infinity(const Tensor& tensor) { return tensor.nan_to_num(NAN, INFINITY, 0); }
+
+// Where nothing tracks them, these two write to memory of our own, whose huge pages save most of their time.
+Tensor product_of(const Tensor& first, const Tensor& second) {
+  if (!are_untracked({first, second})) return first * second;
+  Tensor out = empty(first, first.sizes());
+  return at::mul_out(out, first, second);
+}
+
+Tensor exponential_of(const Tensor& tensor) {
+  if (!are_untracked(tensor)) return tensor.exp();
+  Tensor out = empty(tensor, tensor.sizes());
+  return at::exp_out(out, tensor);
+}
 
 // The passes over the groups of one call.
 struct Passes {
@@ -65,7 +80,7 @@ class Softmax final : public Primitive {
     if (!arguments.extras[1].toBool()) {
       return passes.spread_over(Spread::kQuotient, centred, passes.sum(centred.exp_())).to(src.scalar_type());
     }
-    const Tensor wide = centred.exp(), logs = passes.sum(wide).add_(arguments.extras[2].toDouble()).log_();
+    const Tensor wide = exponential_of(centred), logs = passes.sum(wide).add_(arguments.extras[2].toDouble()).log_();
     kernels::spread(wide, Spread::kDifference, centred, {}, logs, passes.index, passes.indexing, passes.silent);
     const Tensor result = wide.to(src.scalar_type());
     scan::require_finite_results(result, centred,
@@ -82,9 +97,9 @@ class Softmax final : public Primitive {
     const Tensor result = at_least_float32(saved.tensors[1]), wide = at_least_float32(grad);
     Tensor of_source;
     if (saved.extras[1].toBool()) {
-      of_source = passes.spread(Spread::kLessProduct, wide, passes.sum(wide), result.exp());
+      of_source = passes.spread(Spread::kLessProduct, wide, passes.sum(wide), exponential_of(result));
     } else {
-      const Tensor weighted = wide * result;
+      const Tensor weighted = product_of(wide, result);
       of_source = passes.spread_over(Spread::kLessProduct, weighted, passes.sum(weighted), result);
     }
     of_source = of_source.to(grad.scalar_type());
