@@ -34,10 +34,21 @@ _OPTIONS_GIVEN = "_safeops_converted"
 
 
 def convert(model: _Model, *, on_fault: OnFault | None = None, finite: Finite | None = None) -> _Model:
-    """Checks every `nn.Embedding` and `nn.EmbeddingBag` of `model`, subclasses too, and returns it.
+    """Makes every `nn.Embedding` and `nn.EmbeddingBag` of a model checked, in place, and returns the model.
 
-    Each stays the same object, with its parameters and hooks. peft's adapters on them are checked as well, even those
-    that are added later. A warning names any embedding that cannot be checked.
+    Each stays the same object, with its parameters and hooks. Subclasses are checked, and so are peft's adapters on
+    them, even those that are added later. A warning names any embedding that cannot be checked.
+
+    Args:
+        model: The model to change.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Examples:
+        >>> model = safeops.convert(torch.nn.Sequential(torch.nn.Embedding(10, 4)))
+        >>> isinstance(model[0], safeops.nn.Embedding)
+        True
     """
     options = adopted(on_fault=on_fault, finite=finite)
     unchecked = []
@@ -60,10 +71,20 @@ def convert(model: _Model, *, on_fault: OnFault | None = None, finite: Finite | 
 
 
 def revert(model: _Model, *, all_modules: bool = False) -> _Model:
-    """Undoes `convert`, and returns `model`.
+    """Undoes `convert`, in place, and returns the model. A warning names any module that stays checked.
 
-    Modules that were built from `safeops.nn` stay as they are, unless `all_modules` is set. Then they become torch's
-    too, so that the model can be scripted, quantized, or loaded without safeops. A warning names any that cannot.
+    Args:
+        model: The model to change.
+        all_modules: Also turns the modules that were built from `safeops.nn` into torch's, so that the model can be
+            scripted, quantized, or loaded without safeops.
+
+    Raises:
+        TypeError: `model` is not a module.
+
+    Examples:
+        >>> model = safeops.revert(torch.nn.Sequential(safeops.nn.Embedding(10, 4)), all_modules=True)
+        >>> type(model[0]) is torch.nn.Embedding
+        True
     """
     for name, module in _named_modules("revert", model):
         checked, is_converted = _own_class(module), _OPTIONS_GIVEN in vars(module)

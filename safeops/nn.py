@@ -45,7 +45,23 @@ class _Checked(torch.nn.Module):
 
 
 class Embedding(_Checked, torch.nn.Embedding):
-    """`torch.nn.Embedding`, checking each id and each row that it looks up."""
+    """A `torch.nn.Embedding` that checks each id, and each row that it looks up.
+
+    It has torch's parameters and `state_dict`, and the other arguments are torch's. The faults come from `forward`.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The size of each row.
+
+    Raises:
+        OutOfBoundsError: An id is outside `[0, num_embeddings)`.
+        NonFiniteError: A row that is looked up holds a NaN or an infinity.
+
+    Examples:
+        >>> safeops.nn.Embedding(10, 4)(torch.tensor([3, 10]))
+        Traceback (most recent call last):
+        safeops.OutOfBoundsError: embedding: input[1] is 10, outside [0, 10), on cpu...
+    """
 
     def __init__(
         self,
@@ -80,7 +96,24 @@ class Embedding(_Checked, torch.nn.Embedding):
 
 
 class EmbeddingBag(_Checked, torch.nn.EmbeddingBag):
-    """`torch.nn.EmbeddingBag`, checking the offsets, each id, each row and each result."""
+    """A `torch.nn.EmbeddingBag` that checks the offsets, each id, each row and each result.
+
+    It has torch's parameters and `state_dict`, and the other arguments are torch's. The faults come from `forward`.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The size of each row.
+        mode: `"sum"`, `"mean"` or `"max"`.
+
+    Raises:
+        OutOfBoundsError: An id is outside `[0, num_embeddings)`.
+        InvalidValueError: The offsets do not start at 0, decrease, or pass the end of `input`.
+        NonFiniteError: A row that is read, a per-sample weight or a result is not finite.
+
+    Examples:
+        >>> safeops.nn.EmbeddingBag(10, 4)(torch.tensor([3, 1, 9]), torch.tensor([0, 2])).shape
+        torch.Size([2, 4])
+    """
 
     def __init__(
         self,

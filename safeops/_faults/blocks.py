@@ -33,10 +33,22 @@ def adopted(**options: str | None) -> dict[str, str]:
 
 
 def configure(*, on_fault: OnFault | None = None, finite: Finite | None = None, save_to: Folder = None) -> None:
-    """Sets the process's defaults. An option that is not given stays as it is.
+    """Sets the default options of the process. An option that is not given stays as it is.
 
-    `on_fault` is when a fault comes out: "raise", "defer" or "warn". `finite` is which values are checked: "auto",
-    "all", "nan" or "off". `save_to` is a folder that keeps each fault in a file, or False for none.
+    Args:
+        on_fault: When a fault is reported. `"raise"`, the default, raises it from the op. `"defer"` raises it at the
+            next `check()`, optimizer step or end of a block. `"warn"` gives a `SafeOpsWarning`.
+        finite: Which values are faults. `"auto"`, the default, checks for NaN and infinity in the forward pass. `"all"`
+            checks the backward pass too, `"nan"` lets infinities pass, and `"off"` checks only bounds.
+        save_to: A folder in which to keep each fault as a file, or False for none.
+
+    Raises:
+        ValueError: An option has a value that is not known.
+
+    Examples:
+        >>> safeops.configure(finite="nan")
+        >>> safeops.gather(torch.tensor([float("-inf")]), 0, torch.tensor([0]))
+        tensor([-inf])
     """
     folder = saving.validated(save_to)
     library.configure(**adopted(on_fault=on_fault, finite=finite))
@@ -44,7 +56,12 @@ def configure(*, on_fault: OnFault | None = None, finite: Finite | None = None, 
 
 
 def get_options() -> Options:
-    """The options in force for this thread or task, as a new dict that `configure` and `options` take."""
+    """Returns the options in force for this thread or task, as a new dict of keywords for `configure` or `options`.
+
+    Examples:
+        >>> safeops.get_options()
+        {'on_fault': 'raise', 'finite': 'auto', 'save_to': False}
+    """
     return {"on_fault": library.on_fault, "finite": library.finite, "save_to": saving.folder_in_force() or False}
 
 
@@ -55,9 +72,19 @@ def options(
     save_to: Folder = None,
     scope: ScopeName = "process",
 ) -> Block[None]:
-    """Sets the options of `configure` for a `with` block. Ends with `check()`.
+    """Sets the options of `configure` for a `with` block or a decorated function, which ends with `check()`.
 
-    With `scope="thread"`, the options and the faults belong to this thread or asyncio task alone.
+    Args:
+        scope: `"process"` covers every thread. With `"thread"`, the block and its faults belong to this thread or
+            asyncio task alone.
+
+    Raises:
+        SafeOpsError: A deferred fault is pending when the block ends.
+
+    Examples:
+        >>> with safeops.options(on_fault="defer"):
+        ...     safeops.get_options()["on_fault"]
+        'defer'
     """
     return Block(
         with_options, adopted(on_fault=on_fault, finite=finite), saving.validated(save_to), is_for_one_thread(scope)
@@ -119,9 +146,19 @@ def _close(scope: scopes.Scope) -> None:
 
 
 def check() -> None:
-    """Waits for the checks in flight, and raises the earliest deferred fault, if there is one.
+    """Waits for the checks that are still running, and raises the earliest deferred fault, if there is one.
 
-    Inside a block with `scope="thread"` it raises only the faults of this thread or task, and outside never those.
+    Inside a block with `scope="thread"` it raises only the faults of this thread or task. Outside, it never raises
+    those.
+
+    Raises:
+        SafeOpsError: A deferred fault was pending. Any later ones are in its `others`.
+
+    Examples:
+        >>> rows = safeops.embedding(torch.tensor([7]), torch.ones(3, 2), on_fault="defer")
+        >>> safeops.check()
+        Traceback (most recent call last):
+        safeops.OutOfBoundsError: embedding: input[0] is 7, outside [0, 3), on cpu...
     """
     deferred.settle()
     _raise_pending(scopes.current_owner())
@@ -150,15 +187,25 @@ def collect(
 ) -> Block[list[SafeOpsError]]:
     """Lists the faults of a `with` block, earliest first, instead of raising them.
 
-    Ops inside do not wait. The list is filled when the block ends.
+    Ops in the block do not wait for the device, and the list is filled when the block ends. Torch's own ops are checked
+    only if the guard is on too.
 
-    With `all_ranks`, or a `group`, each rank gets the faults of every rank, in order of rank. All of
-    them must then reach the end of the block, as with any collective.
+    Args:
+        all_ranks: Gives each rank the faults of every rank, in order of rank. As with any collective, every rank must
+            then reach the end of the block.
+        group: Does the same within this process group.
+        restore: A model whose buffers, such as batch-norm statistics, are put back if the block finds a fault.
+        scope: `"process"` covers every thread. With `"thread"`, the block and its faults belong to this thread or
+            asyncio task alone.
 
-    If the block finds a fault, the buffers of the model `restore`, such as batch-norm statistics, are put back
-    as they were when it began.
+    Raises:
+        TypeError: `restore` is not a module.
 
-    With `scope="thread"`, it lists the faults of this thread or asyncio task alone.
+    Examples:
+        >>> with safeops.collect() as faults:
+        ...     rows = safeops.embedding(torch.tensor([1, 7]), torch.ones(3, 2))
+        >>> [(fault.position, fault.value) for fault in faults]
+        [((1,), 7)]
     """
     if group is not None:
         ranks.require_member(group)

@@ -16,14 +16,27 @@ _JSON_FORMAT = 1
 
 
 class CallSite(NamedTuple):
-    """The line that called an op."""
+    """The line that called an op.
+
+    Attributes:
+        filename: The file, as Python names it in a traceback.
+        lineno: The line, counted from 1.
+    """
 
     filename: str
     lineno: int
 
 
 class Origin(NamedTuple):
-    """Where a watched NaN or infinity was born. docs/watch.md describes each field."""
+    """Where a NaN or an infinity that `watch` reports was made.
+
+    Attributes:
+        op: The op as it was written, or None if the value came from outside, such as with the batch.
+        phase: `"forward"`, `"backward"` or `"step"`.
+        call_site: The op's line. In backward it is the line of the forward op.
+        module: The name of the module that was running there, or None.
+        operands: An element-wise op's inputs at the bad position, or None.
+    """
 
     op: str | None
     phase: str
@@ -33,10 +46,18 @@ class Origin(NamedTuple):
 
 
 class SafeOpsError(RuntimeError):
-    """A fault in the data that an op was given. docs/faults.md describes each field.
+    """The base class of every fault in the data that an op was given.
 
-    The fields default here, not in `__init__`, so that an exception pickled before a field existed
-    still has it, and so does one that was rebuilt from its message alone.
+    Its fields say what was wrong and where, and the manual's page on faults describes each. They have their defaults on
+    the class, so an exception that was pickled before a field existed, or was rebuilt from its message alone, still has
+    them all.
+
+    Examples:
+        >>> try:
+        ...     safeops.embedding(torch.tensor([1, 7]), torch.ones(3, 2))
+        ... except safeops.SafeOpsError as fault:
+        ...     print(fault.op, fault.argument, fault.position, fault.value, fault.valid)
+        embedding input (1,) 7 range(0, 3)
     """
 
     op: str | None = None
@@ -78,7 +99,7 @@ class SafeOpsError(RuntimeError):
         workers.carry_fields_of(SafeOpsError, FIELDS)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fault as strict JSON: `json.dumps(fault.to_dict(), allow_nan=False)` works."""
+        """Returns the fault as strict JSON, so that `json.dumps(fault.to_dict(), allow_nan=False)` works."""
         fields = {name: _to_json(getattr(self, name)) for name in FIELDS}
         return {"format": _JSON_FORMAT, "type": type(self).__name__, "message": str(self), **fields}
 
@@ -89,23 +110,66 @@ FIELDS = tuple(
 
 
 class OutOfBoundsError(SafeOpsError, IndexError):
-    """An index is outside the dimension that it selects in."""
+    """An index is outside the dimension that it selects in. It is also an `IndexError`.
+
+    Examples:
+        >>> try:
+        ...     safeops.one_hot(torch.tensor([3]), 3)
+        ... except IndexError as fault:
+        ...     print(fault.value, fault.valid)
+        3 range(0, 3)
+    """
 
 
 class NonFiniteError(SafeOpsError, FloatingPointError):
-    """An op moved, summed or produced a NaN or an infinity."""
+    """An op moved, summed or produced a NaN or an infinity. It is also a `FloatingPointError`.
+
+    Examples:
+        >>> try:
+        ...     safeops.index_add(torch.zeros(1), 0, torch.tensor([0, 0]), torch.tensor([3e38, 3e38]))
+        ... except FloatingPointError as fault:
+        ...     print(fault.argument, fault.value)
+        output inf
+    """
 
 
 class InvalidValueError(SafeOpsError, ValueError):
-    """A value breaks a rule of its argument, other than bounds and finiteness."""
+    """A value breaks a rule of its argument other than bounds and finiteness. It is also a `ValueError`.
+
+    Examples:
+        >>> try:
+        ...     safeops.embedding_bag(torch.tensor([0, 1]), torch.ones(3, 2), torch.tensor([0, 2, 1]))
+        ... except ValueError as fault:
+        ...     print(fault.argument, fault.position)
+        offsets (2,)
+    """
 
 
 class ReplicaMismatchError(SafeOpsError):
-    """Replicas returned outputs that cannot be joined."""
+    """Replicas returned outputs that cannot be joined.
+
+    Examples:
+        >>> try:
+        ...     safeops.parallel.gather([torch.ones(1, 2), torch.ones(1, 2), torch.ones(1, 3)], "cpu")
+        ... except safeops.ReplicaMismatchError as fault:
+        ...     print(fault.replica)
+        2
+    """
 
 
 class SafeOpsWarning(RuntimeWarning):
-    """A fault under `on_fault="warn"`. `fault` holds its fields."""
+    """The warning that a fault gives under `on_fault="warn"`.
+
+    Attributes:
+        fault: The fault, with its fields, or None if the warning is not about one.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True) as caught, safeops.options(on_fault="warn"):
+        ...     rows = safeops.embedding(torch.tensor([7]), torch.ones(3, 2))
+        >>> caught[0].message.fault.value
+        7
+    """
 
     fault: SafeOpsError | None = None
 

@@ -42,9 +42,16 @@ _lock = threading.RLock()
 
 
 def fault_counts() -> dict[CallSite | None, int]:
-    """How many calls have faulted at each call site of this process, in any mode.
+    """Returns how many calls have faulted at each call site of this process, in any mode.
 
     Call `check()` first to include the calls that are still running on a GPU.
+
+    Examples:
+        >>> with safeops.collect():
+        ...     for _ in range(3):
+        ...         rows = safeops.embedding(torch.tensor([7]), torch.ones(3, 2))
+        >>> list(safeops.fault_counts().values())
+        [3]
     """
     with _lock:
         return dict(_counts)

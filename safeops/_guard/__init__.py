@@ -20,17 +20,42 @@ def guard(
     save_to: blocks.Folder = None,
     scope: ScopeName = "process",
 ) -> Block[None]:
-    """Checks stock torch's indexing ops during a `with` block, on every thread. Ends with `check()`.
+    """Checks torch's own ops during a `with` block or a decorated function, which ends with `check()`.
 
-    It takes the options of `safeops.configure`. With `scope="thread"` it checks this thread or asyncio task alone, and
-    keeps its options and its faults from the others.
+    It covers indexing ops, losses, samplers and other ops that trust their data, in compiled code too. It takes the
+    options of `configure`.
+
+    Args:
+        scope: `"process"` covers every thread. With `"thread"`, the block and its faults belong to this thread or
+            asyncio task alone.
+
+    Raises:
+        SafeOpsError: An op in the block was given bad data.
+
+    Examples:
+        >>> with safeops.guard():
+        ...     torch.zeros(3)[torch.tensor([0, 5])]
+        Traceback (most recent call last):
+        safeops.OutOfBoundsError: index: indices[0][1] is 5, outside [-3, 3)...
     """
     chosen = blocks.adopted(on_fault=on_fault, finite=finite)
     return Block(_guard, chosen, saving.validated(save_to), is_for_one_thread(scope))
 
 
 def enable(*, on_fault: OnFault | None = None, finite: Finite | None = None, save_to: blocks.Folder = None) -> None:
-    """Turns the guard on for every thread, as `guard` does, until `disable()`. A second call replaces the options."""
+    """Turns the guard on for every thread, as `guard` does, until `disable()`.
+
+    It takes the options of `configure`. A second call replaces the first one's options.
+
+    Raises:
+        ValueError: An option has a value that is not known.
+
+    Examples:
+        >>> safeops.enable(on_fault="defer")
+        >>> safeops.get_options()["on_fault"]
+        'defer'
+        >>> safeops.disable()
+    """
     chosen, folder = blocks.adopted(on_fault=on_fault, finite=finite), saving.validated(save_to)
     with contextlib.ExitStack() as stack:
         for part in (batches.noting(), saving.saving_to(folder), blocks.for_the_process(chosen), switched_on()):
@@ -41,7 +66,17 @@ def enable(*, on_fault: OnFault | None = None, finite: Finite | None = None, sav
 
 
 def disable() -> None:
-    """Undoes `enable()`, and ends with `check()`. An open `guard` block and `safeops run` keep the guard on."""
+    """Undoes `enable()`, and ends with `check()`. An open `guard` block or `safeops run` keeps the guard on.
+
+    Raises:
+        SafeOpsError: A deferred fault was pending.
+
+    Examples:
+        >>> safeops.enable(finite="all")
+        >>> safeops.disable()
+        >>> safeops.get_options()["finite"]
+        'auto'
+    """
     try:
         deferred.settle()  # while the batches and the folder are still known
     finally:

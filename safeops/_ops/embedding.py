@@ -21,7 +21,22 @@ def embedding(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.embedding`, checking each id and each row that it looks up."""
+    """Looks up rows of a table, as `torch.nn.functional.embedding` does.
+
+    The other arguments are torch's.
+
+    Args:
+        input: The ids, in any shape.
+        weight: The table, with one row for each id.
+
+    Raises:
+        OutOfBoundsError: An id is outside `[0, len(weight))`.
+        NonFiniteError: A row that is looked up holds a NaN or an infinity.
+
+    Examples:
+        >>> safeops.embedding(torch.tensor([2, 0]), torch.tensor([[0.5], [1.5], [2.5]])).tolist()
+        [[2.5], [0.5]]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, on_fault, finite)
 
@@ -42,7 +57,26 @@ def embedding_bag(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.embedding_bag`, checking the offsets, each id, each row and each result."""
+    """Reduces bags of table rows, as `torch.nn.functional.embedding_bag` does.
+
+    The other arguments are torch's.
+
+    Args:
+        input: The ids: one bag in each row if it is 2-D, or all bags end to end if it is 1-D.
+        weight: The table, with one row for each id.
+        offsets: Where each bag starts in a 1-D `input`.
+        mode: `"sum"`, `"mean"` or `"max"`.
+
+    Raises:
+        OutOfBoundsError: An id is outside `[0, len(weight))`.
+        InvalidValueError: The offsets do not start at 0, decrease, or pass the end of `input`.
+        NonFiniteError: A row that is read, a per-sample weight or a result is not finite.
+
+    Examples:
+        >>> table = torch.tensor([[1.0], [2.0], [4.0]])
+        >>> safeops.embedding_bag(torch.tensor([0, 1, 2]), table, torch.tensor([0, 2]), mode="sum").tolist()
+        [[3.0], [4.0]]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.embedding_bag(
         input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse, per_sample_weights,

@@ -22,7 +22,22 @@ def index_put(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.index_put`, checking each index of each index tensor, and each value that it writes."""
+    """Writes at the positions that several index tensors name, as `torch.index_put` does.
+
+    Args:
+        input: The tensor to start from. It is not changed.
+        indices: One index tensor for each leading dimension, or masks. Negative indices count from the end.
+        values: The values to write, which are broadcast.
+        accumulate: Whether to add the values to what is there.
+
+    Raises:
+        OutOfBoundsError: An index is outside its dimension. The fault calls the tensor for dimension `d` `indices[d]`.
+        NonFiniteError: A value that is written, or a sum, is not finite.
+
+    Examples:
+        >>> safeops.index_put(torch.zeros(3), (torch.tensor([0, -1]),), torch.tensor(5.0)).tolist()
+        [5.0, 0.0, 5.0]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.index_put(input, indices, _NO_SLICES, values, accumulate, on_fault, finite)
 
@@ -36,6 +51,15 @@ def index_put_(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`input.index_put_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
+    """The in-place form of `index_put`, with the same arguments and faults. It writes to `input` and returns it.
+
+    A fault that this call raises leaves `input` unchanged, unless a result overflowed.
+
+    Examples:
+        >>> x = torch.zeros(3)
+        >>> _ = safeops.index_put_(x, (torch.tensor([0, -1]),), torch.tensor(5.0))
+        >>> x.tolist()
+        [5.0, 0.0, 5.0]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.index_put_(input, indices, _NO_SLICES, values, accumulate, on_fault, finite)

@@ -22,7 +22,23 @@ def nll_loss(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.nll_loss`, checking each label and the loss. Past a fault, a bad label is ignored."""
+    """Computes the negative log-likelihood, as `torch.nn.functional.nll_loss` does.
+
+    If the call continues after a fault, a bad label is ignored. The other arguments are torch's.
+
+    Args:
+        input: The log-probabilities.
+        target: The labels.
+        ignore_index: The label that marks a sample to leave out.
+
+    Raises:
+        OutOfBoundsError: A label is neither a class nor `ignore_index`.
+        NonFiniteError: The loss is not finite. `input` itself is not checked.
+
+    Examples:
+        >>> safeops.nll_loss(torch.tensor([[-0.5, -1.0]]), torch.tensor([1])).item()
+        1.0
+    """
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
     ops = traced if is_dynamo_compiling() else eager
@@ -42,7 +58,23 @@ def cross_entropy(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.cross_entropy`, checking each label and the loss. Past a fault, a bad label is ignored."""
+    """Computes the cross-entropy, as `torch.nn.functional.cross_entropy` does.
+
+    If the call continues after a fault, a bad label is ignored. The other arguments are torch's.
+
+    Args:
+        input: The logits.
+        target: The labels, or a probability for each class.
+        ignore_index: The label that marks a sample to leave out.
+
+    Raises:
+        OutOfBoundsError: A label is neither a class nor `ignore_index`.
+        NonFiniteError: The loss is not finite. `input` itself is not checked.
+
+    Examples:
+        >>> safeops.cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]))
+        tensor(1.3863)
+    """
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
     ops = traced if is_dynamo_compiling() else eager

@@ -22,7 +22,24 @@ def scatter(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.scatter`, checking each index and each element of `src` that it writes."""
+    """Writes one element for each index, as `torch.scatter` does.
+
+    Args:
+        input: The tensor to start from. It is not changed.
+        dim: The dimension that `index` selects in.
+        index: The positions to write.
+        src: The values to write, or one number.
+        value: One number to write, in the place of `src`.
+        reduce: `"add"` or `"multiply"` to combine with what is there.
+
+    Raises:
+        OutOfBoundsError: An index is outside `[0, input.size(dim))`.
+        NonFiniteError: An element of `src` that is written, or a result of `reduce`, is not finite.
+
+    Examples:
+        >>> safeops.scatter(torch.zeros(3), 0, torch.tensor([2]), torch.tensor([5.0])).tolist()
+        [0.0, 0.0, 5.0]
+    """
     if value is None and not isinstance(src, TENSOR_LIKE):
         src, value = None, src
     ops = traced if is_dynamo_compiling() else eager
@@ -40,7 +57,16 @@ def scatter_(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`input.scatter_`. A fault that is raised on the spot leaves `input` unchanged."""
+    """The in-place form of `scatter`, with the same arguments and faults. It writes to `input` and returns it.
+
+    A fault that this call raises leaves `input` unchanged, unless a result overflowed.
+
+    Examples:
+        >>> x = torch.zeros(3)
+        >>> _ = safeops.scatter_(x, 0, torch.tensor([2]), torch.tensor([5.0]))
+        >>> x.tolist()
+        [0.0, 0.0, 5.0]
+    """
     if value is None and not isinstance(src, TENSOR_LIKE):
         src, value = None, src
     ops = traced if is_dynamo_compiling() else eager
@@ -57,7 +83,22 @@ def scatter_add(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.scatter_add`, checking each index, each addend and each sum."""
+    """Adds one element for each index, as `torch.scatter_add` does.
+
+    Args:
+        input: The tensor to start from. It is not changed.
+        dim: The dimension that `index` selects in.
+        index: The positions to add to.
+        src: The values to add.
+
+    Raises:
+        OutOfBoundsError: An index is outside `[0, input.size(dim))`.
+        NonFiniteError: An addend or a sum is not finite.
+
+    Examples:
+        >>> safeops.scatter_add(torch.zeros(3), 0, torch.tensor([2, 2]), torch.ones(2)).tolist()
+        [0.0, 0.0, 2.0]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.scatter_add(input, dim, index, src, on_fault, finite, out)
 
@@ -71,7 +112,16 @@ def scatter_add_(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`input.scatter_add_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
+    """The in-place form of `scatter_add`, with the same arguments and faults. It writes to `input` and returns it.
+
+    A fault that this call raises leaves `input` unchanged, unless a result overflowed.
+
+    Examples:
+        >>> x = torch.zeros(3)
+        >>> _ = safeops.scatter_add_(x, 0, torch.tensor([2, 2]), torch.ones(2))
+        >>> x.tolist()
+        [0.0, 0.0, 2.0]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.scatter_add_(input, dim, index, src, on_fault, finite)
 
@@ -88,7 +138,24 @@ def scatter_reduce(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`torch.scatter_reduce`, checking each index, each term and each result."""
+    """Reduces the elements that share an index, as `torch.scatter_reduce` does.
+
+    Args:
+        input: The tensor to start from. It is not changed.
+        dim: The dimension that `index` selects in.
+        index: The position that each element of `src` goes to.
+        src: The values to reduce.
+        reduce: `"sum"`, `"prod"`, `"mean"`, `"amax"` or `"amin"`.
+        include_self: Whether the values of `input` take part.
+
+    Raises:
+        OutOfBoundsError: An index is outside `[0, input.size(dim))`.
+        NonFiniteError: A term or a result is not finite.
+
+    Examples:
+        >>> safeops.scatter_reduce(torch.zeros(3), 0, torch.tensor([2, 2]), torch.tensor([4.0, 7.0]), "amax").tolist()
+        [0.0, 0.0, 7.0]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.scatter_reduce(input, dim, index, src, reduce, include_self, on_fault, finite, out)
 
@@ -104,7 +171,16 @@ def scatter_reduce_(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """`input.scatter_reduce_`. A fault that is raised on the spot leaves `input` unchanged, an overflow aside."""
+    """The in-place form of `scatter_reduce`, with the same arguments and faults. It writes to `input` and returns it.
+
+    A fault that this call raises leaves `input` unchanged, unless a result overflowed.
+
+    Examples:
+        >>> x = torch.zeros(3)
+        >>> _ = safeops.scatter_reduce_(x, 0, torch.tensor([2, 2]), torch.tensor([4.0, 7.0]), "amax")
+        >>> x.tolist()
+        [0.0, 0.0, 7.0]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.scatter_reduce_(input, dim, index, src, reduce, include_self, on_fault, finite)
 
@@ -112,6 +188,20 @@ def scatter_reduce_(
 def one_hot(
     input: Tensor, num_classes: int = -1, *, on_fault: OnFault | None = None, finite: Finite | None = None
 ) -> Tensor:
-    """`torch.nn.functional.one_hot`, checking each class. Past a fault, a bad one gives a row of zeros."""
+    """Encodes classes as rows of zeros and a one, as `torch.nn.functional.one_hot` does.
+
+    If the call continues after a fault, a bad class gives a row of zeros.
+
+    Args:
+        input: The classes.
+        num_classes: How many classes there are. With -1 the call waits for the device to find the largest.
+
+    Raises:
+        OutOfBoundsError: A class is outside `[0, num_classes)`.
+
+    Examples:
+        >>> safeops.one_hot(torch.tensor([2, 0]), 3).tolist()
+        [[0, 0, 1], [1, 0, 0]]
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.one_hot(input, num_classes, on_fault, finite)

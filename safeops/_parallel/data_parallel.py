@@ -24,10 +24,23 @@ _whole_batch: ContextVar[dict[str, Any] | None] = ContextVar("whole_batch", defa
 
 
 class DataParallel(torch.nn.DataParallel[_Module]):
-    """`torch.nn.DataParallel`, saying which replica failed and what it was given.
+    """A `torch.nn.DataParallel` that says which replica failed, and what that replica was given.
 
-    `device_ids=["cpu"] * n` runs n replicas on the CPU, to reproduce a failure without GPUs.
-    `on_fault` and `finite` are for the check of the replicas' outputs.
+    `on_fault` and `finite` apply to the check of the replicas' outputs.
+
+    Args:
+        module: The module to replicate.
+        device_ids: The devices. `["cpu"] * n` runs n replicas on the CPU, to reproduce a failure without GPUs.
+        output_device: Where the outputs are joined.
+        dim: The dimension along which the batch is split.
+
+    Raises:
+        ReplicaMismatchError: The outputs differ in structure, dtype, or a size other than that of `dim`.
+        NonFiniteError: An output holds a NaN or an infinity.
+
+    Examples:
+        >>> safeops.nn.DataParallel(torch.nn.Linear(4, 1), device_ids=["cpu"] * 2)(torch.ones(6, 4)).shape
+        torch.Size([6, 1])
     """
 
     __module__ = "safeops.nn"  # pickles then use the public name

@@ -27,7 +27,21 @@ _Column = tuple[str, Sequence[Tensor]]  # a path, and the tensor that each repli
 def gather(
     outputs: Any, target_device: Device, dim: int = 0, *, on_fault: OnFault | None = None, finite: Finite | None = None
 ) -> Any:
-    """`torch.nn.parallel.gather`, checking that the replicas' outputs match and are finite."""
+    """Joins the outputs of replicas, as `torch.nn.parallel.gather` does, and checks that they match and are finite.
+
+    Args:
+        outputs: One output for each replica: a tensor, or containers of tensors.
+        target_device: The device of the result, which may be the CPU.
+        dim: The dimension to join along.
+
+    Raises:
+        ReplicaMismatchError: The outputs differ in structure, dtype, or a size other than that of `dim`.
+        NonFiniteError: An output holds a NaN or an infinity.
+
+    Examples:
+        >>> safeops.parallel.gather([torch.zeros(1), torch.ones(2)], "cpu").tolist()
+        [0.0, 1.0, 1.0]
+    """
     return gather_from(outputs, None, target_device, dim, validated(on_fault=on_fault, finite=finite))
 
 

@@ -20,7 +20,22 @@ _shown_warnings: dict[Any, Any] = {}  # kept by the warnings module
 
 
 def scatter(inputs: Any, target_gpus: Sequence[Device], dim: int = 0) -> Any:
-    """`torch.nn.parallel.scatter`, warning of lists, arrays and tensors that will not be split in step."""
+    """Splits a batch among devices, as `torch.nn.parallel.scatter` does.
+
+    It gives a `SafeOpsWarning` for lists, arrays and tensors that will not be split in step with the batch.
+
+    Args:
+        inputs: A tensor, or containers of tensors.
+        target_gpus: The devices, or `["cpu"] * n`.
+        dim: The dimension to split.
+
+    Raises:
+        ValueError: Some of the devices are GPUs and some are the CPU.
+
+    Examples:
+        >>> safeops.parallel.scatter(torch.arange(4), ["cpu"] * 2)
+        (tensor([0, 1]), tensor([2, 3]))
+    """
     if len(target_gpus) > 1:
         warn_if_out_of_step({f"inputs{step}": part for step, part in _split_parts(inputs)}, dim)
     if are_cpus(target_gpus):

@@ -22,9 +22,21 @@ class Saved(NamedTuple):
 
 
 def load(path: str | os.PathLike[str]) -> SafeOpsError:
-    """The fault that `save_to` kept in this file, with its `tensors`, `shapes` and `batch` on the CPU.
+    """Returns the fault that `save_to` kept in a file, with its `tensors`, `shapes` and `batch` on the CPU.
 
-    It runs no code from the file. One that is cut short, or holds anything else, raises `ValueError`.
+    It runs no code from the file.
+
+    Args:
+        path: The file, as the fault's `saved_to` gives it.
+
+    Raises:
+        ValueError: The file is cut short or damaged, holds something else, or has a newer format.
+
+    Examples:
+        >>> with safeops.options(save_to="faults"), safeops.collect() as faults:
+        ...     rows = safeops.embedding(torch.tensor([1, 7]), torch.ones(3, 2))
+        >>> safeops.load(faults[0].saved_to).tensors
+        {'input': tensor([1, 7])}
     """
     return read(path).fault
 

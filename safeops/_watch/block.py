@@ -31,14 +31,28 @@ _shared: dict[Hashable, tuple[list[object], contextlib.ExitStack]] = {}
 def watch(
     model: Module | None = None, *, scaler: torch.amp.GradScaler | None = None, scope: ScopeName = "process"
 ) -> Block[None]:
-    """Names the op where a NaN or an infinity was born, if one reaches a loss, a gradient or a parameter.
+    """Names the op that made a NaN or an infinity in a `with` block, if the value goes on to do harm.
 
-    In inference it acts on the outputs of the outermost module. With a `model` it acts on that model alone, on its
-    output in training too, and also names the module boundary where the value first showed.
+    It does harm if it reaches a loss, a gradient, a parameter or a buffer, or in inference the output of the outermost
+    module. The fault's `origin` has the op and its line.
 
-    The fault is raised where a deferred one is: at `check()`, an optimizer step, or the end of the block. A `scaler`
-    needs passing only if the loss was scaled before the block. With `scope="thread"` it watches this thread or asyncio
-    task alone, and keeps its faults from the others.
+    Args:
+        model: A model to watch alone. Its output then counts in training too, and the fault also names the module
+            boundary where the value first appeared.
+        scaler: The `GradScaler`, which is needed only if the loss was scaled before the block began.
+        scope: `"process"` covers every thread. With `"thread"`, the block and its faults belong to this thread or
+            asyncio task alone.
+
+    Raises:
+        NonFiniteError: At the next `check()`, optimizer step or end of the block.
+        TypeError: `model` is a TorchScript module, or an argument has the wrong type.
+
+    Examples:
+        >>> x = torch.tensor([4.0, -1.0], requires_grad=True)
+        >>> with safeops.watch():
+        ...     x.sqrt().sum().backward()
+        Traceback (most recent call last):
+        safeops.NonFiniteError: sqrt made nan from ...
     """
     if model is not None and not isinstance(model, Module):
         raise TypeError(f"watch(): argument 'model' must be a torch.nn.Module, not {type(model).__name__}")

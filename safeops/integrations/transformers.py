@@ -33,11 +33,20 @@ _LOSS_BASELINES = ("_globalstep_last_logged", "_initial_global_step")
 class SafeOpsCallback(BaseCallback, TrainerCallback):
     """Guards training, evaluation and prediction, and stops at a bad batch or skips it on every rank.
 
-        Trainer(model, arguments, callbacks=[SafeOpsCallback(max_skips=10)])
+    Under gradient accumulation, a bad batch drops its whole optimizer step. The bad samples are printed when the run
+    ends, and kept in `bad_samples`. `finite` and `save_to` are the options of `safeops.configure`.
 
-    It goes on past `max_skips` bad batches, or any number if that is None, and raises the next one's fault. Under
-    accumulation the whole optimizer step is dropped. `watch=True` makes a NaN a fault too. `finite` and `save_to` are
-    the guard's. The bad samples are printed at the end, and kept in `bad_samples`.
+    Args:
+        max_skips: How many bad batches to skip, or None for no limit.
+        watch: Whether a NaN or an infinity makes a batch bad too, as under `safeops.watch`.
+
+    Raises:
+        SafeOpsError: On every rank, for the first bad batch after `max_skips`.
+
+    Examples:
+        >>> import transformers
+        >>> from safeops.integrations.transformers import SafeOpsCallback
+        >>> trainer = transformers.Trainer(torch.nn.Linear(4, 1), callbacks=[SafeOpsCallback(max_skips=10)])
     """
 
     _stage: str | None = None  # of the evaluation that is running

@@ -18,7 +18,23 @@ def segment_csr(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """Reduces each segment of `src`: "sum" or "add", "mean", "min" or "max". `out` is overwritten."""
+    """Reduces consecutive slices of `src`, along the last dimension of `indptr`.
+
+    Args:
+        src: The values.
+        indptr: The boundaries: segment `i` is `indptr[i]:indptr[i + 1]`.
+        out: A tensor to overwrite with the result.
+        reduce: `"sum"` or `"add"`, `"mean"`, `"min"` or `"max"`.
+
+    Raises:
+        InvalidValueError: `indptr` decreases, or points outside `src`.
+        NonFiniteError: A value of `src` or a result is not finite.
+
+    Examples:
+        >>> from safeops.torch_scatter import segment_csr
+        >>> segment_csr(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 2, 3]), reduce="mean")
+        tensor([2., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.segment_csr(src, indptr, reduce, on_fault, finite, out)
 
@@ -31,7 +47,13 @@ def segment_sum_csr(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """The sum of each segment."""
+    """Returns the sum of each segment. It has the arguments and faults of `segment_csr`.
+
+    Examples:
+        >>> from safeops.torch_scatter import segment_sum_csr
+        >>> segment_sum_csr(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 2, 3]))
+        tensor([4., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.segment_sum_csr(src, indptr, on_fault, finite, out)
 
@@ -44,7 +66,13 @@ def segment_add_csr(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """The same as `segment_sum_csr`."""
+    """Another name for `segment_sum_csr`.
+
+    Examples:
+        >>> from safeops.torch_scatter import segment_add_csr
+        >>> segment_add_csr(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 2, 3]))
+        tensor([4., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.segment_add_csr(src, indptr, on_fault, finite, out)
 
@@ -57,7 +85,15 @@ def segment_mean_csr(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """The mean of each segment, rounded down for integers. An empty segment gives 0."""
+    """Returns the mean of each segment, rounded down for integers.
+
+    An empty segment gives 0. It has the arguments and faults of `segment_csr`.
+
+    Examples:
+        >>> from safeops.torch_scatter import segment_mean_csr
+        >>> segment_mean_csr(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 2, 3]))
+        tensor([2., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.segment_mean_csr(src, indptr, on_fault, finite, out)
 
@@ -70,7 +106,15 @@ def segment_min_csr(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The least of each segment and its place. An empty segment gives 0, and the length of `src`."""
+    """Returns the minimum of each segment, and its position in `src`.
+
+    An empty segment gives 0, and the length of `src` as its position. It has the arguments and faults of `segment_csr`.
+
+    Examples:
+        >>> from safeops.torch_scatter import segment_min_csr
+        >>> segment_min_csr(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 2, 3]))
+        (tensor([1., 5.]), tensor([0, 2]))
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.segment_min_csr(src, indptr, on_fault, finite, out)  # type: ignore[return-value]
 
@@ -83,7 +127,15 @@ def segment_max_csr(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The greatest of each segment and its place. An empty segment gives 0, and the length of `src`."""
+    """Returns the maximum of each segment, and its position in `src`.
+
+    An empty segment gives 0, and the length of `src` as its position. It has the arguments and faults of `segment_csr`.
+
+    Examples:
+        >>> from safeops.torch_scatter import segment_max_csr
+        >>> segment_max_csr(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 2, 3]))
+        (tensor([3., 5.]), tensor([1, 2]))
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.segment_max_csr(src, indptr, on_fault, finite, out)  # type: ignore[return-value]
 
@@ -96,6 +148,21 @@ def gather_csr(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """Repeats each slice of `src` through its segment. Without `out`, it waits for the device to learn the length."""
+    """Repeats each slice of `src` through its segment.
+
+    Args:
+        src: One slice for each segment.
+        indptr: The boundaries: segment `i` is `indptr[i]:indptr[i + 1]` of the result.
+        out: A tensor to write the result to. Without it, the call waits for the device to learn the length.
+
+    Raises:
+        InvalidValueError: `indptr` decreases, or points outside the result.
+        NonFiniteError: A value that is read is a NaN or an infinity.
+
+    Examples:
+        >>> from safeops.torch_scatter import gather_csr
+        >>> gather_csr(torch.tensor([1.0, 3.0]), torch.tensor([0, 2, 3]))
+        tensor([1., 1., 3.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.gather_csr(src, indptr, None, on_fault, finite, out)

@@ -26,7 +26,19 @@ _MODULES = {
 
 
 def install() -> None:
-    """Makes `import torch_scatter` give this package, in this process. Call it before anything imports that one."""
+    """Makes `import torch_scatter` give this package, in this process and its forks.
+
+    Call it before anything imports `torch_scatter` or `torch_geometric`. The real package need not be installed.
+
+    Raises:
+        RuntimeError: The real `torch_scatter` has been imported already.
+
+    Examples:
+        >>> safeops.torch_scatter.install()
+        >>> import torch_scatter
+        >>> torch_scatter.scatter_max is safeops.torch_scatter.scatter_max
+        True
+    """
     present = sys.modules.get(_NAME)
     if getattr(present, "__version__", "").endswith("+safeops"):
         return

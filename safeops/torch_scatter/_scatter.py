@@ -20,7 +20,25 @@ def scatter(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """Reduces `src` by group: "sum" or "add", "mul", "mean", "min" or "max"."""
+    """Reduces the values of `src` that share an index.
+
+    Args:
+        src: The values.
+        index: The group of each value. It is broadcast to the shape of `src`.
+        dim: The dimension to reduce along.
+        out: A tensor to reduce into, in place.
+        dim_size: The number of groups. Without it or `out`, the call waits for the device to find the largest index.
+        reduce: `"sum"` or `"add"`, `"mul"`, `"mean"`, `"min"` or `"max"`.
+
+    Raises:
+        OutOfBoundsError: An index is negative, or not less than the number of groups.
+        NonFiniteError: A value of `src` or a result is not finite.
+
+    Examples:
+        >>> from safeops.torch_scatter import scatter
+        >>> scatter(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]), reduce="mean")
+        tensor([2., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.grouped_scatter(src, index, dim, dim_size, reduce, on_fault, finite, out)
 
@@ -35,7 +53,13 @@ def scatter_sum(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """The sum of each group."""
+    """Returns the sum of each group. It has the arguments and faults of `scatter`.
+
+    Examples:
+        >>> from safeops.torch_scatter import scatter_sum
+        >>> scatter_sum(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]))
+        tensor([4., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.grouped_scatter_sum(src, index, dim, dim_size, on_fault, finite, out)
 
@@ -50,7 +74,13 @@ def scatter_add(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """The same as `scatter_sum`."""
+    """Another name for `scatter_sum`.
+
+    Examples:
+        >>> from safeops.torch_scatter import scatter_add
+        >>> scatter_add(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]))
+        tensor([4., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.grouped_scatter_add(src, index, dim, dim_size, on_fault, finite, out)
 
@@ -65,7 +95,15 @@ def scatter_mul(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """The product of each group. An empty group gives 1."""
+    """Returns the product of each group.
+
+    An empty group gives 1. It has the arguments and faults of `scatter`.
+
+    Examples:
+        >>> from safeops.torch_scatter import scatter_mul
+        >>> scatter_mul(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]))
+        tensor([3., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.grouped_scatter_mul(src, index, dim, dim_size, on_fault, finite, out)
 
@@ -80,7 +118,15 @@ def scatter_mean(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> Tensor:
-    """The mean of each group, rounded down for integers. An empty group gives 0."""
+    """Returns the mean of each group, rounded down for integers.
+
+    An empty group gives 0. It has the arguments and faults of `scatter`.
+
+    Examples:
+        >>> from safeops.torch_scatter import scatter_mean
+        >>> scatter_mean(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]))
+        tensor([2., 5.])
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.grouped_scatter_mean(src, index, dim, dim_size, on_fault, finite, out)
 
@@ -95,7 +141,15 @@ def scatter_min(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The least of each group and its place. An empty group gives 0, and `src.size(dim)`."""
+    """Returns the minimum of each group, and its position in `src`.
+
+    An empty group gives 0, and `src.size(dim)` as its position. It has the arguments and faults of `scatter`.
+
+    Examples:
+        >>> from safeops.torch_scatter import scatter_min
+        >>> scatter_min(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]))
+        (tensor([1., 5.]), tensor([0, 2]))
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.grouped_scatter_min(src, index, dim, dim_size, on_fault, finite, out)  # type: ignore[return-value]
 
@@ -110,6 +164,14 @@ def scatter_max(
     on_fault: OnFault | None = None,
     finite: Finite | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The greatest of each group and its place. An empty group gives 0, and `src.size(dim)`."""
+    """Returns the maximum of each group, and its position in `src`.
+
+    An empty group gives 0, and `src.size(dim)` as its position. It has the arguments and faults of `scatter`.
+
+    Examples:
+        >>> from safeops.torch_scatter import scatter_max
+        >>> scatter_max(torch.tensor([1.0, 3.0, 5.0]), torch.tensor([0, 0, 1]))
+        (tensor([3., 5.]), tensor([1, 2]))
+    """
     ops = traced if is_dynamo_compiling() else eager
     return ops.grouped_scatter_max(src, index, dim, dim_size, on_fault, finite, out)  # type: ignore[return-value]

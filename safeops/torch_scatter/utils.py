@@ -6,7 +6,7 @@ __all__ = ["broadcast"]
 
 
 def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
-    """Expands an index to the shape of `other`. A vector lies along `dim`, and any other gains dimensions at its end."""
+    """Expands an index to the shape of `other`. A vector lies along `dim`, and any other gains trailing dimensions."""
     shape = list(src.shape)
     if src.dim() == 1:
         shape = [1] * (dim if dim >= 0 else dim + other.dim()) + shape
