@@ -74,6 +74,10 @@ wheels: .venv/.installed
 benchmark: build
 	$(BIN)/python -m benchmarks
 
+.PHONY: docs
+docs: .venv-docs/.installed
+	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs build
+
 lint: .venv/.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -109,6 +113,11 @@ clean:
 
 .venv/toolkit/nvidia/cu13: | .venv/.installed
 	$(BIN)/pip install -q --target .venv/toolkit 'cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.3'
+
+.venv-docs/.installed: requirements-docs.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install -q -r requirements-docs.txt
+	touch $@
 
 # A CUDA build of torch, which imports without a GPU.
 .venv-cuda/.installed:

@@ -1,4 +1,4 @@
-"""The examples that need a training framework. The recipes in docs/recipes.md itself run with the other docs."""
+"""The examples that need a training framework. The manual's own run in tests/packaging/test_docs.py."""
 
 import re
 import runpy

@@ -4,7 +4,6 @@ import ast
 import inspect
 import json
 import pickle
-import re
 from pathlib import Path
 
 import pytest
@@ -155,15 +154,6 @@ def test_importing_patches_nothing():
         print(patched())
     """)
     assert result.stdout.splitlines() == ["[]", "['__init__', 'reraise', 'step']"], result.stderr
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_docs_links_and_code(page):
-    text = page.read_text()
-    assert [link for link in re.findall(r"\]\(([\w/.-]+\.md)", text) if not (page.parent / link).exists()] == []
-    if blocks := re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        result = run_script("\n".join(blocks))
-        assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
