@@ -60,7 +60,9 @@ struct Subscripts {
         suspected |= unsigned{rule.offends(index)} << (kBadIndex + part);
         sum += static_cast<uint64_t>(index) * parts[part].weight;
       });
-      store<int64_t>(flat + 8 * item, suspected ? -1 : steps.rank > 0 ? steps.position_of(sum) : sum);
+      store<int64_t>(flat + 8 * item, suspected        ? -1
+                                      : steps.rank > 0 ? steps.position_of(sum)
+                                                       : static_cast<int64_t>(sum));
       if (!reports) suspected = 0;
     }
     if (item < values.units) {

@@ -83,6 +83,8 @@ class Move(NamedTuple):
             selected = _from_steps(raw.index, self.steps) if self.steps else unravel(raw.index % size, indexed_shape)
             position = (*position[:dim], *selected, *position[end:])
         position = as_passed(position, indexing.table_axes if self.reads_table else indexing.dense_axes)
+        if self.value_name == "value":  # the one number of a fill, however often it is written
+            return _non_finite(raw._replace(count=1), self.dtype, self.value_name, position, 1)
         return _non_finite(raw, self.dtype, self.value_name, position, walked, *notes)
 
 

@@ -178,3 +178,27 @@ def test_a_bad_gradient_of_a_bag_is_placed_in_that_gradient(device):
     grad[2, 3] = INF
     fault = fault_of(torch.autograd.grad, result, table, grad)
     assert fields(fault, "phase", "argument", "position", "count") == ("backward", "grad", (2, 3), 2)
+
+
+@pytest.mark.parametrize("name", ["index_fill", "index_fill_"])
+def test_a_repeated_index_counts_once_in_a_fill(name, device):
+    value, index = torch.tensor(1.0, device=device, requires_grad=True), torch.tensor([1, 1, 1], device=device)
+    squares = getattr(safeops, name)(torch.zeros(3, device=device), 0, index, value).square().sum()
+    assert torch.autograd.grad(squares, value, retain_graph=True)[0] == 2
+    assert torch.autograd.grad(torch.autograd.grad(squares, value, create_graph=True), value)[0] == 2
+    fault = fault_of(getattr(safeops, name), torch.zeros(3, device=device), 0, index, value * NAN)
+    assert fields(fault, "argument", "position", "count", "total") == ("value", (), 1, 1)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_a_result_may_be_changed_in_place(name, device):
+    src = torch.randn(3, device=device, requires_grad=True)
+    result = getattr(ours, f"scatter_{name}")(src, torch.zeros(3, dtype=torch.long, device=device)).mul_(3)
+    expected = getattr(torch, name)(src, 0).view(-1) * 3
+    torch.testing.assert_close(torch.autograd.grad(result[0], src), torch.autograd.grad(expected[0], src))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn, torch.float32])
+def test_a_masked_fill_takes_any_dtype(dtype, device):
+    table, mask = torch.zeros(3, device=device).to(dtype), torch.tensor([True, False, True], device=device)
+    assert safeops.index_put_(table, (mask,), torch.tensor(2, device=device).to(dtype)).float().tolist() == [2, 0, 2]

@@ -42,6 +42,7 @@ CALLS = {
     **{f"out-{name}": by_group(name, reduce) for name, reduce in [("mean", "sum"), ("max", "amax"), ("mul", "prod")]},
     "scatter number": lambda m, x, i, s: m.scatter_(x, 0, wide(i, s), 1.5),
     "index_add": lambda m, x, i, s: m.index_add_(x, 0, i, s),
+    "index_add negated": lambda m, x, i, s: m.index_add_(x, 0, i, torch._neg_view(s)),
     "index_copy": lambda m, x, i, s: m.index_copy_(x, 0, i[1:4], s[1:4]),
     "index_fill number": lambda m, x, i, s: m.index_fill_(x, 0, i, 1.5),
     "index_fill tensor": lambda m, x, i, s: m.index_fill_(x, 0, i, s[0, 0]),

@@ -183,3 +183,20 @@ def test_wrong_arguments():
     ]:
         with pytest.raises(error, match=text):
             call()
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dtype", "limit"), [("min", torch.uint8, 255), ("max", torch.uint8, 0), ("max", torch.float32, -INF)]
+)
+def test_a_segment_at_the_limit_of_its_dtype_is_not_empty(name, dtype, limit, is_batched, device):
+    tensors = torch.tensor([limit, limit, 3], dtype=dtype, device=device), torch.tensor([0, 2, 2, 3], device=device)
+    results = getattr(ours, f"segment_{name}_csr")(*(t[None] if is_batched else t for t in tensors), finite="nan")
+    assert [result.view(-1).tolist() for result in results] == [[limit, 0, 3], [0, 3, 2]]
+
+
+def test_the_gradient_of_a_mean_past_a_bad_pointer(device):
+    src = torch.ones(4, device=device, requires_grad=True)
+    with safeops.collect():
+        means = ours.segment_mean_csr(src, torch.tensor([0, 2, 9], device=device))
+    assert torch.autograd.grad(means.sum(), src)[0].tolist() == [0.5] * 4

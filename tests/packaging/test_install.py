@@ -138,9 +138,8 @@ def test_the_wheel_script_labels_a_build_from_the_sdist(source, tmp_path, monkey
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_narrower_instruction_sets(capability):
-    chosen = "row_widths or in_registers or wide_rows" + " or 16_bit or agrees_with_isfinite" * (
-        capability == "default"
-    )
+    chosen = "row_widths or in_registers or wide_rows"
+    chosen += " or 16_bit or agrees_with_isfinite" if capability == "default" else ""
     tests = ["-k", chosen, "--devices=cpu", ROOT / "tests"]
     script = "import sys, pytest, safeops; print(safeops._C.instruction_set()); sys.exit(pytest.main(sys.argv[1:]))"
     result = run_python("-c", script, *tests, ATEN_CPU_CAPABILITY=capability)

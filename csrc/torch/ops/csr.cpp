@@ -63,7 +63,7 @@ class Sum final : public Primitive {
       return {repeated(grad, indptr, saved.shape[0], saved.check), Tensor()};
     at::DimVector along_rows(grad.dim(), 1);
     along_rows[0] = -1;
-    const Tensor counts = indptr.diff().to(at::kLong).view(along_rows);
+    const Tensor counts = indptr.to(at::kLong).clamp(0, saved.shape[0]).diff().view(along_rows);
     return {repeated(means::divided(grad, counts, saved.check), indptr, saved.shape[0], saved.check), Tensor()};
   }
 
@@ -150,8 +150,8 @@ std::tuple<Tensor, Tensor> reduce(const Segmented& call, BagMode mode, bool want
   } else {
     const Groups groups(src, call.numbers(src.sym_size(dim)), dim, {}, segment_count(indptr), check.named({}, "src"));
     if (!is_extreme) return {call.finish(mode == BagMode::kMean ? groups.mean(src, {}) : groups.sum(src)), places};
-    std::tie(result, places) =
-        groups.extreme(src, mode == BagMode::kMax ? ScatterAction::kMax : ScatterAction::kMin, {}, wants_places);
+    std::tie(result, places) = groups.extreme_of_segments(
+        src, mode == BagMode::kMax ? ScatterAction::kMax : ScatterAction::kMin, wants_places);
   }
   return {call.finish(result), places};
 }

@@ -131,6 +131,11 @@ std::tuple<Tensor, Tensor> Groups::extreme(const Tensor& src, ScatterAction acti
   return {apply_in_place(out, with(check_.silent()).update(src, action)), places};
 }
 
+std::tuple<Tensor, Tensor> Groups::extreme_of_segments(const Tensor& src, ScatterAction action,
+                                                       bool wants_places) const {
+  return extreme_in_steps(src, action, {}, wants_places, ~means::is_reached(index_, shape_, indexing_, check_));
+}
+
 std::tuple<Tensor, Tensor> Groups::extreme_in_one_pass(const Tensor& src, ScatterAction action,
                                                        bool wants_places) const {
   const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(shape_);
@@ -146,9 +151,10 @@ std::tuple<Tensor, Tensor> Groups::extreme_in_one_pass(const Tensor& src, Scatte
 }
 
 std::tuple<Tensor, Tensor> Groups::extreme_in_steps(const Tensor& src, ScatterAction action, const Tensor& start,
-                                                    bool wants_places) const {
+                                                    bool wants_places, Tensor is_unmoved) const {
   const Tensor limits = limit(src, action, start);
-  const Tensor is_unmoved = start.defined() ? limits == start : limits == reductions::identity(action, src);
+  if (!is_unmoved.defined())
+    is_unmoved = start.defined() ? limits == start : limits == reductions::identity(action, src);
   const bool is_tracked = !are_untracked(src);
   Tensor result = limits, places;
   if (wants_places || is_tracked) {

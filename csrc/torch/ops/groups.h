@@ -22,6 +22,9 @@ class Groups {
   std::tuple<Tensor, Tensor> extreme(const Tensor& src, ScatterAction action, const Tensor& out,
                                      bool wants_places = true) const;
 
+  // The same, but only a group with no term at all counts as empty.
+  std::tuple<Tensor, Tensor> extreme_of_segments(const Tensor& src, ScatterAction action, bool wants_places) const;
+
   // Each element of float32 or float64 less the mean of its group, or 0 if its index is bad; and those means.
   std::pair<Tensor, Tensor> centred(const Tensor& src, const Tensor& counts) const;
   Tensor softmax(const Tensor& src, std::optional<double> eps_of_log) const;
@@ -33,7 +36,7 @@ class Groups {
   Tensor limit(const Tensor& src, ScatterAction action, const Tensor& start = {}) const;
   std::tuple<Tensor, Tensor> extreme_in_one_pass(const Tensor& src, ScatterAction action, bool wants_places) const;
   std::tuple<Tensor, Tensor> extreme_in_steps(const Tensor& src, ScatterAction action, const Tensor& start,
-                                              bool wants_places) const;
+                                              bool wants_places, Tensor is_unmoved = {}) const;
 
   Tensor index_;  // expanded to the shape of `src`
   Shape shape_;   // of a result

@@ -5,6 +5,7 @@
 #include "torch/ops/arguments.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/linear.h"
+#include "torch/ops/means.h"
 #include "torch/ops/scan.h"
 #include "torch/ops/update.h"
 #include "torch/registration.h"
@@ -106,9 +107,14 @@ class FillWithTensor final : public Primitive {
     Tensors grads(3);
     if (needed[0]) grads[0] = linear::cleared(grad, index, saved.indexing, saved.check);
     if (!needed[2]) return grads;
+    const Indexing& indexing = saved.indexing;
     const CheckConfig silent = saved.check.silent();
-    const Tensor named = linear::gather(grad, index, saved.indexing, silent);
-    grads[2] = linear::accumulate(named, index, saved.shape, ScatterAction::kAssign, saved.indexing, silent).sum();
+    // The assignment takes fewer launches, but its own derivative would credit every repeat.
+    const Tensor named = are_untracked(grad)
+                             ? linear::accumulate(linear::gather(grad, index, indexing, silent), index, saved.shape,
+                                                  ScatterAction::kAssign, indexing, silent)
+                             : at::where(means::is_reached(index, saved.shape, indexing, silent), grad, 0);
+    grads[2] = named.sum();
     scan::require_finite(grads[2], saved.check);
     return grads;
   }

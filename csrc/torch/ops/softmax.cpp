@@ -164,7 +164,7 @@ const Primitive& kLogSumExp =
 
 Tensor spread(Spread::Formula formula, const Tensor& first, const Tensor& second, const Tensor& table,
               const Tensor& index, const Indexing& indexing, const CheckConfig& check) {
-  if (are_untracked({first, table, index, second.defined() ? second : first})) {
+  if (first.is_floating_point() && are_untracked({first, table, index, second.defined() ? second : first})) {
     const Tensor out = empty(first, first.sizes());
     kernels::spread(out, formula, first.contiguous(), second.defined() ? second.contiguous() : second, table, index,
                     indexing, check);
@@ -183,7 +183,11 @@ Tensor spread(Spread::Formula formula, const Tensor& first, const Tensor& second
 
 Tensor softmax(const Tensor& src, const Tensor& index, const SymInt& size, std::optional<double> eps_of_log,
                const Indexing& indexing, const CheckConfig& check) {
-  return kSoftmax({{src, index}, {size, eps_of_log.has_value(), eps_of_log.value_or(0)}, indexing, check});
+  const Tensor result =
+      kSoftmax({{src, index}, {size, eps_of_log.has_value(), eps_of_log.value_or(0)}, indexing, check});
+  if (!need_grad(result)) return result;
+  // The derivative saves that, and callers change what they get in place, as with dropout.
+  return are_plain(result) ? empty(result, result.sizes()).copy_(result) : result.clone();
 }
 
 Tensor logsumexp(const Tensor& src, const Tensor& index, const SymInt& size, double eps, const Indexing& indexing,

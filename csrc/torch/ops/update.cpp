@@ -131,6 +131,13 @@ Tensor apply_update(const Tensor& input, const Update& update, const Tensor& out
 }
 
 Tensor apply_in_place(const Tensor& input, const Update& update) {
+  if (const auto [index, source] = update.inputs(); index.is_neg() || source.is_neg() || source.is_conj()) {
+    refuse_overlap(update.check, input, {index, source});
+    Update resolved = update;  // which the kernels can then take
+    resolved.index = index.resolve_neg();
+    if (update.source.defined()) resolved.source = source.resolve_conj().resolve_neg();
+    return apply_in_place(input, resolved);
+  }
   if (!refuse_overlap(update.check, input, update.inputs())) return write_in_place(input, update);
   Update apart = update;
   apart.index = apart_from(input, update.index);
