@@ -56,15 +56,13 @@ struct Crew {
 };
 
 // Every lane of the warp must call this. The lanes of one item all get its result.
-template <class T, int kCount>
+template <class T, int kCount, bool kIsSum>
 __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const Bags& bags, const Crew& crew,
-                                                      Action action, int64_t bag, int64_t pack,
-                                                      Suspicions& suspicions) {
+                                                      bool is_max, int64_t bag, int64_t pack, Suspicions& suspicions) {
   const char* const table = rows.table + pack * kCount * rows.unit.stride.table;
-  const bool is_sum = action == Action::kSum, is_max = action == Action::kMax;
   Pack<Wide<T>, kCount> totals;
 #pragma unroll
-  for (Wide<T>& total : totals.values) total = is_sum ? 0 : is_max ? -INFINITY : INFINITY;
+  for (Wide<T>& total : totals.values) total = kIsSum ? 0 : is_max ? -INFINITY : INFINITY;
   int64_t members = 0;
   crew.for_each_own_turn(rows, bags, bag, [&](int64_t first, int64_t end, const int64_t (&indices)[kInFlight]) {
     bool is_member[kInFlight];
@@ -88,7 +86,7 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const Wide<T> total = totals.values[i], term = widen(terms[slot].values[i]);
-        totals.values[i] = is_sum ? total + widen(scales[slot]) * term : extreme(total, term, is_max, true);
+        totals.values[i] = kIsSum ? total + widen(scales[slot]) * term : extreme(total, term, is_max, true);
       }
     }
   });
@@ -99,7 +97,7 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Wide<T> total = totals.values[i];
-      totals.values[i] = is_sum ? total + others.values[i] : extreme(total, others.values[i], is_max, true);
+      totals.values[i] = kIsSum ? total + others.values[i] : extreme(total, others.values[i], is_max, true);
     }
   }
   Pack<T, kCount> results;
@@ -138,10 +136,10 @@ __device__ __forceinline__ void find_places(const Problem& rows, const Bags& bag
 
 // A thread keeps the totals of kCount columns of one bag in float32 or wider. The lane with the
 // first turn writes them, and tallies everything but the ids.
-template <class T, int kCount>
+template <class T, int kCount, bool kIsSum>
 __global__ __launch_bounds__(kThreads,
                              2) void bag_kernel(const __grid_constant__ Problem rows, const __grid_constant__ Bags bags,
-                                                const Action action, const __grid_constant__ Places places,
+                                                const bool is_max, const __grid_constant__ Places places,
                                                 const __grid_constant__ Crew crew, const __grid_constant__ Sink sink) {
   Suspicions suspicions;
   uint64_t results_seen = 0;
@@ -149,11 +147,11 @@ __global__ __launch_bounds__(kThreads,
   const auto position_of = [&](int64_t bag, int64_t pack) { return (bag * crew.packs.per_row + pack) * kCount; };
   crew.for_each_own_item(bags.offset_count, [&](int64_t bag, int64_t pack) {
     if (leads && pack == 0 && bag < bags.offset_count) suspicions.bad_offset |= bags.offends(bag);
-    const auto results = reduce_bag<T, kCount>(rows, bags, crew, action, bag, pack, suspicions);
+    const auto results = reduce_bag<T, kCount, kIsSum>(rows, bags, crew, is_max, bag, pack, suspicions);
     if (!leads || bag >= bags.count) return;
     results_seen |= rows.finite.marks(results);
     store_whole(rows.dense + position_of(bag, pack) * sizeof(T), results);
-    if (places.data) find_places(rows, bags, places, bag, pack, results, position_of(bag, pack));
+    if (!kIsSum && places.data) find_places(rows, bags, places, bag, pack, results, position_of(bag, pack));
   });
 
   const unsigned suspected =
@@ -205,8 +203,10 @@ void start_bags(const Job& job, const Launch& launch) {
   const Problem rows = fold(job.problem, row_width(job.problem));
   const Packs packs = Packs::of(rows, kCount);
   const Crew crew{packs, crew_width(job.bags, packs, kCount * sizeof(T))};
-  start(bag_kernel<T, kCount>, launch, ceil_div(job.bags.offset_count * packs.per_row, crew.width) * kLanes, 1, rows,
-        job.bags, job.reduction.action, job.places, crew, launch.sink);
+  const Action action = job.reduction.action;
+  start(action == Action::kSum ? bag_kernel<T, kCount, true> : bag_kernel<T, kCount, false>, launch,
+        ceil_div(job.bags.offset_count * packs.per_row, crew.width) * kLanes, 1, rows, job.bags, action == Action::kMax,
+        job.places, crew, launch.sink);
 }
 
 }  // namespace

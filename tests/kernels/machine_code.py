@@ -117,7 +117,7 @@ HOT_LOOPS = {
     "Sorted sum, bfloat16": HotLoop("reduce_level_kernel.*BFloat16ELi8E.*CombiningE0ELb1E", _WIDE_MOVES, 32),
     "Ranked sum, float32": HotLoop("sum_runs_kernelIfLi4E", r"FFMA", 16),
     "Ranked sum, bfloat16": HotLoop("sum_runs_kernel.*BFloat16ELi8E", r"FFMA", 32),
-    "Bag, float32": HotLoop(r"\dbag_kernelIfLi4E", r"LDG\.E\.128", 16),
+    "Bag sum, float32": HotLoop(r"\dbag_kernelIfLi4ELb1E", r"LDG\.E\.128", 16),
 }
 
 
