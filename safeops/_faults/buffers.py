@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from safeops import _torch_internals
-from safeops._faults import evidence
+from safeops._faults import deferred, evidence, pending_faults
 
 
 class _Saved(NamedTuple):
@@ -42,6 +42,8 @@ class Snapshot:
             _restore_names(module, table)
         for saved in self._saved.values():
             _restore_values(saved)
+        if pending_faults.watches:  # they must see the buffers clean, or the same batch would be old news next time
+            deferred.settle()
 
     def close(self) -> None:
         while self._hooks:

@@ -54,6 +54,8 @@ class BufferRecorder:
         looks, self._first_looks = self._first_looks, []
         self._first_looks += [value for value in looks if not value.is_resolved()]  # another thread's
         self._placeholders.update(found.birth.cause for value in looks for found in tape.found_in(value))
+        # One that has been put back may be poisoned anew by the same tensor, as in the next epoch.
+        self._named = {each.name: self._named[each.name] for each in suspects if each.name in self._named}
         poisoned = []
         for suspect in suspects:
             held = [found for found in suspect.harm() if found.birth.cause not in self._placeholders]

@@ -79,6 +79,13 @@ def test_one_that_is_poisoned_though_the_loss_is_finite(has_model, device):
         assert fields(fault, "op", "argument", "position", "phase") == ("watch", "0.state", (0,), "forward")
 
 
+def test_the_same_batch_poisons_it_again_once_it_is_put_back(has_model, device):
+    model = nn.Sequential(Tracker(lambda state, x: 0.9 * state + x.mean(0))).to(device)
+    good, bad = torch.ones(4, 2, device=device), torch.tensor([[1.0, NAN]], device=device)
+    found = faults_of(model, has_model, bad, bad, good, bad, restore=model)
+    assert ([len(faults) for faults in found], not_finite(model)) == ([1, 1, 0, 1], set())
+
+
 def test_a_variance_that_overflows(has_model, device):
     model = nn.Sequential(nn.BatchNorm1d(2)).to(device)
     (faults,) = faults_of(model, has_model, batches(device, 1e30)[1])
