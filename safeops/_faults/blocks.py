@@ -103,6 +103,8 @@ def scoped(has_owner: bool, checks: bool = False, **settings: Any) -> Iterator[N
             _close(scope)
     except BaseException as error:
         if owner is not scopes.PROCESS and not owner.scopes and (fault := pending_faults.take_pending(owner)):
+            if isinstance(error, GeneratorExit):  # which nobody sees
+                raise fault from None
             add_note(error, f"safeops: the block also had a deferred fault:\n{type(fault).__name__}: {fault}")
         raise
     if owner is not scopes.PROCESS and (checks or not owner.scopes):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import AbstractContextManager, aclosing, closing
 from types import TracebackType
 from typing import Any, Generic, TypeVar, cast
 
@@ -60,4 +60,43 @@ class Block(Generic[_Value]):
             with self._make():
                 return await function(*args, **kwargs)
 
+        # A block that stayed open at a `yield` would cover the consumer, who may resume it on another thread.
+        @functools.wraps(function)
+        def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            with closing(function(*args, **kwargs)) as generator:
+                resume, given = generator.send, None
+                while True:
+                    with self._make():
+                        try:
+                            item = resume(given)
+                        except StopIteration as end:
+                            return end.value
+                    try:
+                        resume, given = generator.send, (yield item)
+                    except GeneratorExit:
+                        raise
+                    except BaseException as error:
+                        resume, given = generator.throw, error
+
+        @functools.wraps(function)
+        async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            async with aclosing(function(*args, **kwargs)) as generator:
+                resume, given = generator.asend, None
+                while True:
+                    with self._make():
+                        try:
+                            item = await resume(given)
+                        except StopAsyncIteration:
+                            return
+                    try:
+                        resume, given = generator.asend, (yield item)
+                    except GeneratorExit:
+                        raise
+                    except BaseException as error:
+                        resume, given = generator.athrow, error
+
+        if inspect.isgeneratorfunction(function):
+            return cast(_Function, generate)
+        if inspect.isasyncgenfunction(function):
+            return cast(_Function, generate_async)
         return cast(_Function, call_async if inspect.iscoroutinefunction(function) else call)

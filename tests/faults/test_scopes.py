@@ -256,6 +256,73 @@ def test_as_a_decorator_of_a_coroutine():
     assert (good, bad.value, also_good) == (2, 7, 2)
 
 
+@pytest.mark.parametrize("on_fault", ["raise", "defer"])
+def test_as_a_decorator_of_a_generator_that_threads_take_turns_at(on_fault):
+    ended = []
+
+    @safeops.guard(on_fault=on_fault, scope="thread")
+    def stream(ids):
+        try:
+            for id in ids:
+                yield torch.arange(3)[torch.tensor([id])].item()
+        finally:
+            ended.append(True)
+
+    tokens = stream([1, 2, 7, 0])
+    assert (next(tokens), is_guarded()) == (1, False)
+    assert on_another_thread(lambda: next(tokens)) == 2
+    assert (fault_of(next, tokens).value, ended, list(tokens)) == (7, [True], [])
+
+
+def test_a_decorated_generator_keeps_its_protocol():
+    @safeops.options(finite="off", scope="thread")
+    def echo():
+        sent = yield
+        try:
+            yield sent
+        except KeyError:
+            yield safeops.get_options()["finite"]
+        return "done"
+
+    generator = echo()
+    assert (next(generator), generator.send(5), generator.throw(KeyError())) == (None, 5, "off")
+    with pytest.raises(StopIteration, match="done"):
+        next(generator)
+
+
+def test_as_a_decorator_of_an_asynchronous_generator():
+    @safeops.guard(on_fault="defer", scope="thread")
+    async def stream(ids):
+        for id in ids:
+            row = torch.arange(3)[torch.tensor([id])]
+            await asyncio.sleep(0)
+            yield row.item()
+
+    async def handle(ids):
+        sent = []
+        try:
+            async for token in stream(ids):
+                sent.append(token)
+        except safeops.SafeOpsError as fault:
+            sent.append(f"bad {fault.value}")
+        return sent
+
+    async def main():
+        return await asyncio.gather(handle([1, 7, 0]), handle([2, 1, 0]))
+
+    assert asyncio.run(main()) == [[1, "bad 7"], [2, 1, 0]]
+
+
+def test_a_generator_that_is_closed_early_raises_its_deferred_fault():
+    def stream():
+        with safeops.options(on_fault="defer", scope="thread"):
+            yield look_up([7], "cpu")
+
+    rows = stream()
+    next(rows)
+    assert fault_of(rows.close).value == 7
+
+
 def test_an_abandoned_block_leaves_the_running_one_alone():
     def request():
         with safeops.options(finite="off", scope="thread"):
