@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +16,8 @@ from torch.optim import Optimizer
 from safeops import _torch_internals, _watch
 from safeops._faults import batches, blocks, buffers
 from safeops._faults.errors import SafeOpsError, add_note
-from safeops._faults.settings import Finite
-from safeops._guard import guard
+from safeops._faults.settings import Finite, ScopeName
+from safeops._guard import guard, switched_on
 from safeops.integrations._bad_batches import BadBatch, BadBatches
 
 
@@ -53,6 +54,11 @@ def withhold_gradients(optimizer: Optimizer, scaler: GradScaler | None) -> None:
 
 
 class BaseCallback:
+    _run: contextlib.ExitStack | None = None
+    _step: Step | None = None
+    _scope: ScopeName = "process"
+    _HELD_BY_A_RUN: tuple[str, ...] = ("_run", "_step")
+
     def __init__(
         self,
         *,
@@ -66,10 +72,12 @@ class BaseCallback:
         guard(finite=finite, save_to=save_to)  # refuses a misspelling here, not when the run begins
         self._max_skips, self._watches = _validated_limit(max_skips), watch
         self._finite, self._save_to = finite, save_to
-        self._run: contextlib.ExitStack | None = None
-        self._step: Step | None = None
         self._is_main_rank = True
         self._forget()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's spawned workers get the trainer and its callbacks, if the collate function can reach them."""
+        return {name: value for name, value in vars(self).items() if name not in self._HELD_BY_A_RUN}
 
     @property
     def bad_samples(self) -> dict[str, list[Any]]:
@@ -89,14 +97,18 @@ class BaseCallback:
     def _forget(self) -> None:
         self._bad, self._skipped_steps, self._has_summary_due = BadBatches(), 0, False
 
-    def _begin_run(self, is_main_rank: bool, batches_ahead: int = 0) -> None:
+    def _begin_run(self, is_main_rank: bool, batches_ahead: int = 0, has_replica_threads: bool = False) -> None:
         self._is_main_rank = is_main_rank
+        # Runs on other threads, such as a search's trials, must not take each other's faults.
+        is_alone = threading.current_thread() is threading.main_thread()
+        self._scope = "process" if is_alone or has_replica_threads else "thread"
         with contextlib.ExitStack() as stack:
             stack.callback(self._summarize)
             stack.enter_context(batches.noting(batches_ahead))
-            stack.enter_context(guard(finite=self._finite, save_to=self._save_to))
+            stack.enter_context(switched_on())  # for threads that the model starts, whatever the scope
+            stack.enter_context(guard(finite=self._finite, save_to=self._save_to, scope=self._scope))
             if self._watches:
-                stack.enter_context(_watch.watch())
+                stack.enter_context(_watch.watch(scope=self._scope))
             stack.callback(self._end_step)
             self._run = stack.pop_all()
 
@@ -126,7 +138,7 @@ class BaseCallback:
         """Drops the step if the block has a fault."""
         faults: list[SafeOpsError] = []
         try:
-            with blocks.collect(all_ranks=all_ranks) as faults:
+            with blocks.collect(all_ranks=all_ranks, scope=self._scope) as faults:
                 yield faults
         except BaseException as error:
             if faults:  # which may well be why the program failed

@@ -32,6 +32,11 @@ class MetricsSnapshot:
                 _load(metric, state)
 
 
+def is_forward_only(trainer: Any) -> bool:
+    """As in the epoch that `StochasticWeightAveraging` adds, to compute batch-norm statistics."""
+    return bool(trainer.fit_loop._skip_backward)
+
+
 def _copy(value: Tensor | list[Any]) -> Tensor | list[Any]:
     return value.clone() if isinstance(value, Tensor) else list(value)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING or importlib.util.find_spec("lightning") or not importlib.util.
 else:
     from pytorch_lightning import Callback
 
-from safeops.integrations._lightning_metrics import MetricsSnapshot
+from safeops.integrations._lightning_metrics import MetricsSnapshot, is_forward_only
 
 __all__ = ["SafeOpsCallback"]
 
@@ -42,6 +42,7 @@ class SafeOpsCallback(BaseCallback, Callback):
     _metrics: MetricsSnapshot
     _unshared: list[BadBatch]
     _has_stepped = False
+    _HELD_BY_A_RUN = (*BaseCallback._HELD_BY_A_RUN, "_block", "_batch", "_metrics")
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()
@@ -51,6 +52,8 @@ class SafeOpsCallback(BaseCallback, Callback):
             self._forget()
         self._unshared = []
         self._begin_run(trainer.is_global_zero)  # before the loaders start to fetch
+        # The tuner sets the callbacks aside while it searches, and leaves them so if that fails.
+        self._follow_once(trainer.strategy, "on_exception", functools.partial(self.on_exception, trainer, pl_module))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()
@@ -64,7 +67,7 @@ class SafeOpsCallback(BaseCallback, Callback):
             self._end_run(exception)
 
     def _end_run(self, error: BaseException | None = None) -> None:
-        for name in ("_batch", "_metrics"):  # a launcher may pickle the callback for the next run
+        for name in ("_batch", "_metrics"):  # they hold tensors
             vars(self).pop(name, None)
         super()._end_run(error)
 
@@ -86,28 +89,22 @@ class SafeOpsCallback(BaseCallback, Callback):
 
     def _restore_metrics_after(self, pl_module: Any, hook: str) -> None:
         """The module's hook runs after every callback's, and any of them may log the batch's outputs."""
-        method, metrics = getattr(pl_module, hook), self._metrics
+        metrics = self._metrics
+        self._follow_once(pl_module, hook, lambda *_, **__: metrics.restore())
 
-        def then_restore(*args: Any, **kwargs: Any) -> None:
+    def _follow_once(self, owner: Any, name: str, follower: Callable[..., None]) -> None:
+        method = getattr(owner, name)
+
+        def call_both(*args: Any, **kwargs: Any) -> None:
             method(*args, **kwargs)
-            metrics.restore()
+            follower(*args, **kwargs)
 
-        self._replace_once(pl_module, hook, then_restore)
+        self._replace_once(owner, name, call_both)
 
-    def _replace_once(self, pl_module: Any, name: str, replacement: Callable[..., None]) -> None:
-        attributes, undo = vars(pl_module), contextlib.ExitStack()
-        if name in attributes:
-            undo.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            undo.callback(attributes.pop, name)
-
-        def once(*args: Any, **kwargs: Any) -> None:
-            undo.close()
-            replacement(*args, **kwargs)
-
-        attributes[name] = once
+    def _replace_once(self, owner: Any, name: str, replacement: Callable[..., None]) -> None:
+        once = _Once(owner, name, replacement)
         if self._run is not None:  # an exception may come first
-            self._run.push(undo)
+            self._run.callback(once.remove)
 
     # Training
 
@@ -148,6 +145,8 @@ class SafeOpsCallback(BaseCallback, Callback):
                 _torch_internals.restart_scaler_step(scaler)  # with no loss, Lightning leaves it half way
         if self._has_stepped:
             self._after_optimizer_step()
+        elif is_forward_only(trainer):  # no step will come, and the other batches' statistics must stay
+            self._end_step()
         return is_dropped
 
     def _before_plain_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer, *_: Any) -> None:
@@ -166,7 +165,8 @@ class SafeOpsCallback(BaseCallback, Callback):
         faults, step = self._close_block(), self._step
         if step is None or not step.is_dropped:
             return False
-        step.zero_gradients()
+        if not is_forward_only(pl_module.trainer):
+            step.zero_gradients()
         if faults:
             self._skip_or_stop(self._batch)
         return True
@@ -206,6 +206,31 @@ class SafeOpsCallback(BaseCallback, Callback):
     on_predict_batch_start = functools.partialmethod(_begin_evaluated_batch, "predict")
     on_predict_batch_end = functools.partialmethod(_end_evaluated_batch, "on_predict_batch_end")
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_evaluation
+
+
+class _Once:
+    """Stands in for the next call of a method. A copy or a pickle of its owner gets the method."""
+
+    def __init__(self, owner: Any, name: str, replacement: Callable[..., None]) -> None:
+        self._owner, self._name, self._replacement = owner, name, replacement
+        self._previous = vars(owner).get(name)
+        vars(owner)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.remove()
+        self._replacement(*args, **kwargs)
+
+    def remove(self) -> None:
+        attributes = vars(self._owner)
+        if attributes.get(self._name) is self:
+            del attributes[self._name]
+            if self._previous is not None:
+                attributes[self._name] = self._previous
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._previous is None:
+            return getattr, (self._owner, self._name)  # the copy has no attributes yet, so this finds its class's
+        return functools.partial, (self._previous,)
 
 
 def _scaler_of(trainer: Any) -> GradScaler | None:

@@ -57,16 +57,9 @@ class SafeOpsCallback(BaseCallback, TrainerCallback):
         self._end_run()
         self._forget()
         self._step_loss, self._was_step_dropped = 0.0, False
-        self._begin_run(state.is_world_process_zero, batches_ahead=args.gradient_accumulation_steps)
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._was_step_dropped = bool(self._step and self._step.is_dropped)
-        if self._was_step_dropped:
-            trainer = self._attach()
-            optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # beneath accelerate's
-            withhold_gradients(optimizer, trainer.accelerator.scaler)
-            for name in _LOSS_BASELINES:
-                setattr(trainer, name, getattr(trainer, name, 0) + 1)
+        self._begin_run(
+            state.is_world_process_zero, args.gradient_accumulation_steps, has_replica_threads=args.n_gpu > 1
+        )
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._step_loss = 0.0
@@ -76,7 +69,8 @@ class SafeOpsCallback(BaseCallback, TrainerCallback):
         self._end_run()
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        if not self._is_attached(_calling_trainer()):
+        # Looking at the loop's frame would keep its logits alive through the next batch.
+        if self._stage is None and not self._is_attached(_calling_trainer()):
             warnings.warn(
                 "SafeOpsCallback was added too late to check this evaluation; pass it as Trainer(callbacks=[...])",
                 stacklevel=2,
@@ -95,22 +89,23 @@ class SafeOpsCallback(BaseCallback, TrainerCallback):
             self._wrap(trainer, "prediction_step", self._prediction_step)
             self._wrap(trainer, "predict", self._predict)
             self._wrap(trainer, "log", self._log)
+            self._wrap(trainer, "on_pre_optimizer_step", self._before_optimizer_step, owner=trainer.callback_handler)
             # After `add_callback`, `train` is already running by now.
             for name in ("train", "_run_epoch", "training_step"):
                 if hasattr(trainer, name):
                     self._wrap(trainer, name, self._ending_the_run_on_error)
         return trainer
 
-    def _wrap(self, trainer: Trainer, name: str, wrapper: _Method) -> None:
-        method = getattr(trainer, name)
+    def _wrap(self, trainer: Trainer, name: str, wrapper: _Method, owner: object = None) -> None:
+        method = getattr(owner or trainer, name)
+        # Not a closure, with which a deep copy of the trainer would go on training the original.
+        wrapped = functools.partial(self._call_wrapper, trainer, wrapper, method)
+        setattr(owner or trainer, name, functools.update_wrapper(wrapped, method, updated=()))
 
-        @functools.wraps(method)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if self not in trainer.callback_handler.callbacks:  # it was removed
-                return method(*args, **kwargs)
-            return wrapper(trainer, method, *args, **kwargs)
-
-        setattr(trainer, name, wrapped)
+    def _call_wrapper(self, trainer: Trainer, wrapper: _Method, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self not in trainer.callback_handler.callbacks:  # it was removed
+            return method(*args, **kwargs)
+        return wrapper(trainer, method, *args, **kwargs)
 
     def _ending_the_run_on_error(self, _: Any, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -131,6 +126,16 @@ class SafeOpsCallback(BaseCallback, TrainerCallback):
         self._step_loss = self._step_loss + loss.nan_to_num(0, 0, 0)
         return loss
 
+    def _before_optimizer_step(self, trainer: Any, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+        control = method(*args, **kwargs)  # first, since any callback may read the gradients
+        self._was_step_dropped = bool(self._step and self._step.is_dropped)
+        if self._was_step_dropped:
+            optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # beneath accelerate's
+            withhold_gradients(optimizer, trainer.accelerator.scaler)
+            for name in _LOSS_BASELINES:
+                setattr(trainer, name, getattr(trainer, name, 0) + 1)
+        return control
+
     def _log(self, _: Any, method: _Method, /, logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self._was_step_dropped:
             logs.pop("grad_norm", None)
@@ -146,7 +151,7 @@ class SafeOpsCallback(BaseCallback, TrainerCallback):
     def _evaluation_loop(self, trainer: Any, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             if self._run is None:
-                self._begin_run(trainer.is_world_process_zero())
+                self._begin_run(trainer.is_world_process_zero(), has_replica_threads=trainer.args.n_gpu > 1)
                 stack.push(lambda _, error, __: self._end_run(error))
             stack.callback(setattr, self, "_stage", self._stage)
             self._stage = kwargs.get("metric_key_prefix", "eval")

@@ -1,12 +1,17 @@
 """SafeOpsCallback in a real Lightning Trainer."""
 
+import copy
 import functools
 import pickle
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.tuner import Tuner
 
 from safeops.integrations.lightning import SafeOpsCallback
 from tests.integrations.leftovers import assert_everything_is_off
@@ -253,3 +258,56 @@ def test_the_package_pytorch_lightning(absent):
         print(callback.bad_samples)
     """)
     assert result.stdout == "{'predict': [2]}\n", result.stderr
+
+
+@pytest.mark.parametrize("is_on_main_thread", [False, True])
+def test_runs_on_two_threads_keep_their_own_faults(is_on_main_thread):
+    together = threading.Barrier(2, timeout=60)
+
+    class InStep(Classifier):
+        def training_step(self, batch):
+            together.wait()
+            loss = self.loss(batch)
+            together.wait()
+            return loss
+
+    def run(**corrupt):
+        callback = SafeOpsCallback(max_skips=None, watch=True)
+        fit(InStep(), loader(24, **corrupt), callback)
+        return callback.bad_samples, callback.skipped_steps
+
+    with ThreadPoolExecutor(2) as pool:
+        other = pool.submit(run, bad_labels=[1, 9], nans=[17])
+        corrupt = {"bad_labels": [5, 13], "nans": [21]}
+        own = run(**corrupt) if is_on_main_thread else pool.submit(run, **corrupt).result()
+    assert (other.result(), own) == (({"train": [1, 9, 17]}, 3), ({"train": [5, 13, 21]}, 3))
+
+
+def test_weight_averaging_gets_the_statistics_of_the_good_batches():
+    def train(data, *callbacks):
+        averaging = StochasticWeightAveraging(0.1, swa_epoch_start=1, annealing_epochs=1)
+        return fit(Classifier(), data, *callbacks, averaging, max_epochs=2).lightning_module.state_dict()
+
+    callback = SafeOpsCallback(max_skips=1, watch=True)
+    assert_equal(train(loader(16, nans=[5]), callback), train(loader(16, without=range(4, 8))))
+
+
+def test_a_search_for_the_learning_rate_that_fails_leaves_nothing_on(tmp_path):
+    model, trainer = Classifier(), make_trainer(SafeOpsCallback(), default_root_dir=tmp_path)
+    assert fault_of(lambda: Tuner(trainer).lr_find(model, loader(16, bad_labels=[9]), update_attr=False)).value == 3
+    assert "on_exception" not in vars(trainer.strategy)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_run_can_be_copied_just_after_a_bad_batch(clone):
+    callback, copies = SafeOpsCallback(max_skips=1), []
+
+    class Copying(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            copies.append(clone((module, callback, trainer.strategy.on_exception)))
+
+    model = Classifier()
+    model.training_step = model.loss  # a logged metric keeps its graph, which cannot be copied
+    fit(model, loader(8, bad_labels=[5]), callback, Copying())
+    module, its_callback, _ = copies[-1]
+    assert (module.on_train_batch_end.__self__, its_callback.bad_samples) == (module, {"train": [5]})

@@ -1,6 +1,8 @@
 """SafeOpsCallback in a real transformers Trainer."""
 
+import copy
 import re
+import weakref
 
 import pytest
 import torch
@@ -309,3 +311,41 @@ def test_it_refuses_to_skip_where_backward_updates_the_weights(tmp_path):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         SafeOpsCallback(**options)
+
+
+def test_a_later_callback_may_read_the_gradients_of_a_dropped_step(tmp_path):
+    norms = []
+
+    class Norms(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            norms.append(model.lm_head.weight.grad.norm().item())
+
+    trainer = make_trainer(tmp_path, language_model(), sentences(4, bad_ids=[2]), SafeOpsCallback(max_skips=1), Norms())
+    stock = make_trainer(tmp_path, language_model(), sentences(4), order=[0, 1])
+    trainer.train()
+    stock.train()
+    assert [norm > 0 for norm in norms] == [True, False]
+    assert_equal(trainer.model.state_dict(), stock.model.state_dict())
+
+
+def test_a_copy_of_the_trainer_trains_its_own_model(tmp_path):
+    callback = SafeOpsCallback(max_skips=1)
+    original = make_trainer(tmp_path, language_model(), sentences(4, bad_ids=[2]), callback)
+    trainer = copy.deepcopy(original)
+    trainer.train()
+    assert (trainer.pop_callback(SafeOpsCallback).bad_samples, callback.bad_samples) == ({"train": [2]}, {})
+    assert_equal(original.model.state_dict(), language_model().state_dict())
+
+
+def test_metrics_by_the_batch_free_each_batchs_logits(tmp_path):
+    model, logits, alive = language_model(), [], []
+    model.register_forward_pre_hook(lambda *_: alive.append(sum(each() is not None for each in logits)))
+
+    def note(prediction, compute_result):
+        logits.append(weakref.ref(prediction.predictions))
+        return {}
+
+    make_trainer(
+        tmp_path, model, sentences(6), SafeOpsCallback(), compute_metrics=note, batch_eval_metrics=True
+    ).evaluate()
+    assert (len(logits), alive) == (3, [0, 0, 0])
