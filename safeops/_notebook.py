@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 from types import TracebackType
 from typing import Any
 
@@ -45,10 +46,21 @@ def _check_each_cell(shell: Any, stack: contextlib.ExitStack) -> None:
             if result is not None:
                 result.error_in_exec = fault
             shell.last_execution_succeeded = False
-            shell.showtraceback((type(fault), fault.with_traceback(None), None))
+            _show_deferred(shell, fault)
 
     shell.events.register("post_run_cell", check)
     stack.callback(shell.events.unregister, "post_run_cell", check)
+
+
+def _show_deferred(shell: Any, fault: SafeOpsError) -> None:
+    """`%debug` and `%pdb` need a frame. The call's are gone, so they get one with the session's variables."""
+    name, source = "<the end of the cell>", "raise fault  # which was deferred\n"
+    linecache.cache[name] = (len(source), None, [source], name)
+    try:
+        exec(compile(source, name, "exec"), shell.user_global_ns, {"fault": fault.with_traceback(None)})
+    except SafeOpsError:
+        trace = fault.__traceback__ and fault.__traceback__.tb_next
+        shell.showtraceback((type(fault), fault.with_traceback(trace), trace), tb_offset=0)
 
 
 def _end_tracebacks_at_the_caller(shell: Any, stack: contextlib.ExitStack) -> None:

@@ -56,6 +56,20 @@ def pytest_runtest_teardown() -> _Wrapper:
     return (yield from _ending_with_check())
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> _Wrapper:
+    """The outcome of a `unittest` test takes the place of the fault that was raised after it."""
+    raised = call.excinfo
+    report = yield
+    if raised is not None and raised is not call.excinfo and isinstance(fault := raised.value, SafeOpsError):
+        text = f"{type(fault).__name__}: {fault}"
+        if report.failed:
+            report.sections.append(("safeops: the test also had a deferred fault", text))
+        elif not hasattr(report, "wasxfail"):
+            report.outcome, report.longrepr = "failed", text
+    return report
+
+
 def _ending_with_check() -> _Wrapper:
     """Also for a test that has opted out, whose fault would otherwise fail the next."""
     __tracebackhide__ = True

@@ -99,6 +99,9 @@ def test_debug_opens_in_the_users_frame(tmp_path):
         own(18)
         p "second", mine
         q
+        mine = 19; rows = safeops.embedding(torch.tensor([mine]), torch.ones(3, 2), on_fault="defer")
+        p "third", mine, fault.value
+        q
     """
     result = subprocess.run(
         [sys.executable, "-m", "IPython", "--simple-prompt", "--no-banner", "--colors=nocolor"],
@@ -107,3 +110,4 @@ def test_debug_opens_in_the_users_frame(tmp_path):
     )  # fmt: skip
     assert "('first', 17)" in result.stdout, result.stdout + result.stderr
     assert "('second', 18)" in result.stdout, result.stdout + result.stderr
+    assert "('third', 19, 19)" in result.stdout, result.stdout + result.stderr

@@ -71,6 +71,14 @@ SUITE = """
 
         def test_unittest_deferred(self):
             defer()
+
+        def test_unittest_deferred_and_skipped(self):
+            defer()
+            self.skipTest("after the fault")
+
+        def test_unittest_deferred_and_failing(self):
+            defer()
+            self.fail()
 """
 
 
@@ -106,6 +114,7 @@ def test_each_test_answers_for_its_own_faults(project):
     arguments = ["-m", "pytest", "--safeops", "--continue-on-collection-errors"]
     result = project(*arguments, test_suite=SUITE, test_at_import=at_import)
     failed = ["guarded", "deferred", "deferred_and_failing", "deferred_and_skipped", "unittest_deferred"]
+    failed += ["unittest_deferred_and_skipped", "unittest_deferred_and_failing"]
     assert outcomes(result) == {
         **dict.fromkeys(["innocent", "opted_out", "stocks_message", "unittest_message"], "PASSED"),
         **dict.fromkeys(failed, "FAILED"),
@@ -114,6 +123,7 @@ def test_each_test_answers_for_its_own_faults(project):
     assert "embedding: input[0] is 7, outside [0, 3)" in result.stdout
     assert result.stdout.count("the test also had a deferred fault") >= 1
     assert "never raised" not in result.stderr
+    assert re.search(r"-- safeops: the test also had a deferred fault --+\nOutOfBoundsError: gather", result.stdout)
 
 
 def test_without_the_flag_it_imports_nothing(project):
