@@ -192,7 +192,7 @@ class Subscripted(NamedTuple):
     def explain(self, raw: RawFault) -> Finding:
         if raw.offence == library.BAD_VALUE:
             return self.values.explain(raw)
-        part = self.parts[raw.offence - library.BAD_INDEX]
+        part: IndexScan = self.parts[raw.offence - library.BAD_INDEX]
         own_shape, end = part.index.shape, len(self.shape) - self.slices
         position = 0
         for coordinate, size in zip(
