@@ -79,6 +79,9 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/check-jsonschema --builtin-schema vendor.github-workflows .github/workflows/*.yml
+	$(BIN)/zizmor --quiet --offline --strict-collection .github
+	$(if $(shell command -v actionlint),actionlint)
 
 format: .venv/.installed
 	$(BIN)/ruff check --fix-only

@@ -14,7 +14,23 @@ defaults:
     shell: bash -eo pipefail -l {0} # a login shell, which activates micromamba's environment
 
 jobs:
+  sdist:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - if: github.ref_type == 'tag'
+        run: python3 scripts/check_tag.py "$GITHUB_REF_NAME"
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: sdist
+          path: dist/*.tar.gz
+          if-no-files-found: error
+
   wheel:
+    needs: sdist # so that a wrong tag fails before hours of compiling
     runs-on: ubuntu-latest
     container:
       image: almalinux:8 # glibc 2.28, as old as torch's wheels allow
@@ -27,6 +43,8 @@ jobs:
       # CUDA 12.6 takes no GCC later than 13.
       - run: dnf install --assumeyes git tar bzip2 which gcc-toolset-13-gcc-c++
       - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: release
@@ -51,14 +69,12 @@ jobs:
       contents: write
     steps:
       - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
       - uses: actions/download-artifact@v4
         with:
           path: dist
           merge-multiple: true
-      - name: Build the sdist, whose version must be the tag's
-        run: |
-          pipx run build --sdist
-          test -f "dist/safeops-${GITHUB_REF_NAME#v}.tar.gz"
       - name: Draft the release
         env:
           GH_TOKEN: ${{ github.token }}

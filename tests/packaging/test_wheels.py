@@ -1,8 +1,6 @@
 """scripts/build_wheels.py. `make test-wheel` builds and verifies a real wheel."""
 
 import runpy
-import shutil
-import subprocess
 import sys
 import sysconfig
 import zipfile
@@ -158,8 +156,3 @@ def test_what_compat_runs_on(arguments, matrix, tmp_path, monkeypatch):
 
 def test_a_minor_version_stands_for_its_releases():
     assert [torch_releases(name) for name in ("2.12", "2.12.0", "2.1")] == [["2.12.0", "2.12.1"], ["2.12.0"], ["2.1"]]
-
-
-@pytest.mark.skipif(shutil.which("actionlint") is None, reason="needs actionlint")
-def test_the_workflows():
-    subprocess.run(["actionlint", *ROOT.glob(".github/workflows/*.yml")], check=True)
