@@ -65,6 +65,18 @@ def test_the_whole_report(device):
     assert json.loads(json.dumps(fault.to_dict(), allow_nan=False))["origin"]["operands"] == [-3.0, -0.5]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_keeps_other_values_beneath_the_operands(device):
+    @torch.jit.script
+    def scripted(masked, x):
+        return masked.exp() + torch.log(x)
+
+    masked, x = torch.tensor([7.0, -INF], device=device), torch.tensor([-1.0, 1.0], device=device, requires_grad=True)
+    with torch.jit.optimized_execution(False):  # as after the runs that profile it
+        fault = only_fault(lambda: scripted(masked, x).sum().backward())
+    assert (fault.origin.op, fault.origin.operands) == ("log", (-1.0,))
+
+
 def labels(x, *values):
     return torch.tensor(values, device=x.device)
 

@@ -21,19 +21,36 @@ struct Thread {
 };
 thread_local Thread thread;
 
+// A boxed call shows its whole stack, where TorchScript keeps the operands of later ops beneath this one's.
+c10::ArrayRef<const c10::IValue> inputs_of(const at::RecordFunction& record) {
+  const auto stack = record.inputs();
+  return stack.slice(stack.size() - std::min(stack.size(), record.num_inputs()));
+}
+
+c10::ArrayRef<c10::IValue> outputs_of(const at::RecordFunction& record) {
+  const c10::ArrayRef<c10::IValue> stack = record.outputs();
+  return stack.slice(stack.size() - std::min(stack.size(), record.num_outputs()));
+}
+
 struct Observed : at::ObserverContext {
   virtual void end(const at::RecordFunction&) {}
 };
+
+// Torch takes a global lock for this, which a forked child needs in order to remove our callback.
+void enable_callbacks(bool is_enabled) {
+  const std::lock_guard lock(runtime::fork_safe_mutex<at::RecordFunction>());
+  at::enableRecordFunction(is_enabled);
+}
 
 // Torch would box the arguments of each op that this one calls. A profiler still has to see those.
 class Muted final : public Observed {
  public:
   explicit Muted(bool is_worth_it = true) : is_muted_(is_worth_it && !at::hasThreadLocalCallbacks()) {
-    if (is_muted_) at::enableRecordFunction(false);
+    if (is_muted_) enable_callbacks(false);
   }
 
   void end(const at::RecordFunction&) override {
-    if (is_muted_) at::enableRecordFunction(true);
+    if (is_muted_) enable_callbacks(true);
   }
 
  private:
@@ -43,7 +60,7 @@ class Muted final : public Observed {
 class ObservedOp final : public Observed {
  public:
   ObservedOp(const Signature& signature, const at::RecordFunction& record)
-      : op_(signature, record.inputs(), thread.function) {
+      : op_(signature, inputs_of(record), thread.function) {
     if (op_.is_rewritten()) return;
     {
       const Unobserved unobserved;
@@ -60,7 +77,7 @@ class ObservedOp final : public Observed {
     if (muted_) muted_->end(record);
     if (std::uncaught_exceptions() > exceptions_) return;
     const Unobserved unobserved;
-    op_.finish(record.outputs());
+    op_.finish(outputs_of(record));
   }
 
  private:
@@ -156,7 +173,7 @@ std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
 void end(const at::RecordFunction& record, at::ObserverContext* context) {
   if (context) return static_cast<Observed*>(context)->end(record);
   if (thread.op) {
-    for (const c10::IValue& result : record.outputs()) thread.op->note_intermediate(result);
+    for (const c10::IValue& result : outputs_of(record)) thread.op->note_intermediate(result);
   }
   // Python's hook does not run after a step that raised.
   if (record.scope() == at::RecordScope::USER_SCOPE && std::string_view(record.name()).starts_with("Optimizer.step#")) {

@@ -98,7 +98,7 @@ const Signature* signature_of(const at::RecordFunction& record) {
     const auto found = known.find(name);
     const Signature* signature = found == known.end() ? nullptr : found->second;
     if (signature && signature->qualified_name == name && signature->overload_name == record.overload_name() &&
-        signature->roles.size() == record.inputs().size()) {
+        signature->roles.size() == record.num_inputs()) {
       return signature;
     }
   }
