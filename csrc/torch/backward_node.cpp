@@ -7,6 +7,12 @@
 
 namespace safeops::ops {
 
+void announce_node([[maybe_unused]] const NodePointer& node) {
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+  torch::autograd::fire_node_creation_hooks(node);
+#endif
+}
+
 NodePointer BackwardNode::make(const Primitive& primitive, const Arguments& arguments) {
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 13
   return NodePointer(new BackwardNode(primitive, arguments), torch::autograd::deleteNode);

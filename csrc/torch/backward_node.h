@@ -11,6 +11,9 @@ namespace safeops::ops {
 // A shared_ptr or an intrusive_ptr, depending on torch's version.
 using NodePointer = decltype(torch::autograd::Edge::function);
 
+// Runs the hooks of torch.autograd.graph.node_creation_hook, which torch leaves to whoever attaches a node.
+void announce_node(const NodePointer& node);
+
 class BackwardNode final : public torch::autograd::Node {
  public:
   using Variables = torch::autograd::variable_list;

@@ -91,7 +91,9 @@ Tensor Primitive::differentiate(const Arguments& arguments, c10::function_ref<Te
     const Saved from{{saved, arguments.extras, arguments.indexing, silent}, arguments.tensors[0].sym_sizes()};
     output._set_fw_grad(tangent(tangents, from), 0, false);
   }
-  if (node) static_cast<BackwardNode&>(*node).keep(save(arguments, output, false), output);
+  if (!node) return output;
+  static_cast<BackwardNode&>(*node).keep(save(arguments, output, false), output);
+  announce_node(node);
   return output;
 }
 
@@ -102,6 +104,7 @@ void Primitive::differentiate_in_place(const Arguments& arguments, c10::function
   static_cast<BackwardNode&>(*node).keep(save(arguments, {}, false), {});  // first, since saving can fail
   mutate();
   torch::autograd::rebase_history(target, node);
+  announce_node((target.is_view() ? target._base() : target).grad_fn());  // a write to a view is recorded on its base
 }
 
 Tensors Primitive::save(const Arguments& arguments, const Tensor&, bool) const {

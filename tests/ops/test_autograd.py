@@ -93,3 +93,15 @@ def test_writes_are_noticed_by_autograd(device):
         write(factor)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             product.backward()
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "node_creation_hook"), reason="needs torch 2.14")
+def test_a_node_creation_hook_sees_our_nodes(device):
+    rows, ids = torch.ones(2, 3, device=device, requires_grad=True), torch.tensor([1, 0], device=device)
+    whole, base, nodes = rows * 1, rows.repeat(2, 1), []
+    view = base[:2]
+    with torch.autograd.graph.node_creation_hook(nodes.append):
+        picked = safeops.index_select(rows, 0, ids)
+        safeops.index_add_(whole, 0, ids, rows)
+        safeops.index_add_(view, 0, ids, rows)
+    assert [nodes.count(tensor.grad_fn) for tensor in (picked, whole, base)] == [1, 1, 1]
