@@ -14,7 +14,7 @@ import torch
 import torch._subclasses.functional_tensor
 import torch._utils
 import torch.fx.traceback
-import torch.nn._reduction
+from torch.nn.parameter import is_lazy
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _KEY = torch._C.DispatchKey
@@ -29,15 +29,16 @@ _is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor
+    return torch.func.debug_unwrap(tensor)
 
 
 # Tensors, and the memory behind them
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
 
 
 def is_ordinary(value: object) -> bool:
@@ -45,9 +46,7 @@ def is_ordinary(value: object) -> bool:
     kinds = (*PLAIN_TYPES, torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
     if not isinstance(value, torch.Tensor) or type(value) not in kinds:
         return False
-    return value.layout is torch.strided and not (
-        value.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(value)
-    )
+    return value.layout is torch.strided and not value.is_nested and without_transforms(value) is value
 
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
@@ -161,7 +160,8 @@ def parameters_of(op: Any) -> list[tuple[str, str, bool]]:
 
 def op_named(name: str) -> Any:
     """From a name such as "aten::scatter.src"."""
-    return torch._library.utils.lookup_op(name)
+    namespace, op, overload, *_ = *re.split(r"::|\.", name), "default"
+    return getattr(getattr(getattr(torch.ops, namespace), op), overload)
 
 
 def signature_of(op: Any) -> tuple[str, str]:
@@ -319,8 +319,9 @@ def add_to_autograd_cache_key(part: Callable[[list[Any]], object]) -> None:
 
 def meta_of_traced_node() -> dict[str, Any]:
     """That of the node of Dynamo's graph which AOTAutograd is recording. Empty on a pass that records nothing."""
-    is_recording = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return torch.fx.traceback.get_current_meta() if is_recording else {}
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return torch.fx.traceback.get_current_meta() if get_proxy_mode() is not None else {}
 
 
 def meta_of_running_node(frame: FrameType) -> dict[str, Any]:
@@ -354,7 +355,6 @@ def is_plumbing(frame: FrameType) -> bool:
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 # What torch.compile and torch.export call the module that they wrap.
 WRAPPER_ATTRIBUTES = ("_orig_mod", "_export_root")
-_Uninitialized = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
@@ -387,7 +387,7 @@ def _with_values(tensors: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
     """A lazy module that has never run has none."""
     if not tensors:
         return []
-    return [pair for pair in tensors.items() if pair[1] is not None and not isinstance(pair[1], _Uninitialized)]
+    return [pair for pair in tensors.items() if pair[1] is not None and not is_lazy(pair[1])]
 
 
 def is_replica(module: torch.nn.Module) -> bool:
@@ -414,7 +414,6 @@ def replicate_in_place(network: torch.nn.Module, shares_buffers: bool) -> torch.
 # Training loops
 
 ExceptionWrapper: Any = torch._utils.ExceptionWrapper
-legacy_reduction = torch.nn._reduction.legacy_get_string
 # The one that runs the hooks around each `step`. functools.wraps leaves its code alone.
 _STEP_WRAPPER: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 

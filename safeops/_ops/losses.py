@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import NLLLoss
 
 from safeops._faults.settings import Finite, OnFault
 from safeops._ops.dispatch import eager, traced
-from safeops._torch_internals import legacy_reduction
+
+
+def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """With torch's warning that both are deprecated."""
+    return NLLLoss(size_average=size_average, reduce=reduce).reduction
 
 
 def nll_loss(
@@ -24,7 +29,7 @@ def nll_loss(
 ) -> Tensor:
     """`torch.nn.functional.nll_loss`, checking each label and the loss. Past a fault, a bad label is ignored."""
     if size_average is not None or reduce is not None:
-        reduction = legacy_reduction(size_average, reduce)
+        reduction = _legacy_reduction(size_average, reduce)
     ops = traced if is_dynamo_compiling() else eager
     return ops.nll_loss(input, target, weight, ignore_index, reduction, on_fault, finite)
 
@@ -44,6 +49,6 @@ def cross_entropy(
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`, checking each label and the loss. Past a fault, a bad label is ignored."""
     if size_average is not None or reduce is not None:
-        reduction = legacy_reduction(size_average, reduce)
+        reduction = _legacy_reduction(size_average, reduce)
     ops = traced if is_dynamo_compiling() else eager
     return ops.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing, on_fault, finite)

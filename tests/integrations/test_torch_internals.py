@@ -250,7 +250,7 @@ def test_the_parameters_of_a_schema():
 
 def test_the_parts_of_a_schema():
     out = internals.op_named("aten::take.out")
-    assert out is aten.take.out
+    assert (out, internals.op_named("aten::take")) == (aten.take.out, aten.take.default)
     assert internals.signature_of(out) == ("Tensor self, Tensor index, *, Tensor(a!) out", "Tensor(a!)")
     assert (internals.out_arguments(out), internals.out_arguments(aten.put_.default)) == (["out"], [])
     assert internals.functional_form(aten.scatter.value_out) is aten.scatter.value
@@ -525,11 +525,6 @@ def test_a_replica_is_what_torch_makes(monkeypatch):
 
 
 # Training loops
-
-
-def test_the_legacy_reduction():
-    with pytest.warns(UserWarning, match="deprecated"):
-        assert [internals.legacy_reduction(False, None), internals.legacy_reduction(None, False)] == ["sum", "none"]
 
 
 def test_the_steps_on_a_stack():

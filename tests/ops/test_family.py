@@ -178,6 +178,16 @@ def test_past_a_fault_a_bad_label_is_ignored(reduction, device, stock_sees_no_ba
     assert [fields(fault, "position", "count") for fault in faults] == [((1,), 1)]
 
 
+@pytest.mark.parametrize("name", ["nll_loss", "cross_entropy"])
+@pytest.mark.parametrize("legacy", [{"size_average": False}, {"size_average": True}, {"reduce": False}], ids=str)
+def test_the_deprecated_arguments_of_a_loss(name, legacy):
+    scores, labels = torch.randn(3, 4), torch.tensor([0, 3, 1])
+    with pytest.warns(UserWarning, match="deprecated"):
+        ours = getattr(safeops, name)(scores, labels, **legacy)
+    with pytest.warns(UserWarning, match="deprecated"):
+        torch.testing.assert_close(ours, getattr(stock, name)(scores, labels, **legacy))
+
+
 def test_a_loss_is_checked_but_not_its_logits(device):
     scores = torch.tensor([[0, -INF], [0, 0]], device=device)
     labels = torch.tensor([[0, 1], [1, 1], [-100, -100]], device=device)
