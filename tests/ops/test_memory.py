@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import re
 import resource
 import sys
 import weakref
@@ -101,23 +102,65 @@ def little_memory_left(device):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
-@pytest.mark.parametrize("mode", ["raise", "defer"])
-@pytest.mark.parametrize("lacking", ["output", "scratch"])
-@pytest.mark.usefixtures("deterministic")  # for a workspace
-def test_running_out_of_memory(lacking, mode, device, set_threads):
-    set_threads(1)  # a pool that cannot start its threads ends the process, in stock too
+def runs_out_as_stock_does(call, device):
+    with little_memory_left(device):
+        with pytest.raises(RuntimeError, match="memory") as stocks:
+            torch.empty(1 << 28, dtype=torch.uint8, device=device)
+        with pytest.raises(RuntimeError) as ours:
+            call()
+    wordings = [re.split(r"(?<=to allocate) \d", str(caught.value))[0] for caught in (ours, stocks)]
+    assert (ours.type, wordings[0]) == (stocks.type, wordings[1])
+
+
+@pytest.fixture
+def table(device, set_threads):
+    set_threads(2)
+    torch.ones(1 << 20).neg_()  # a pool that cannot start its threads ends the process, in stock too
     torch.cuda.empty_cache()  # or the table would be cut from a larger cached block, and keep the rest
-    table = torch.zeros(1 << 24, 2, dtype=torch.bfloat16, device=device)
-    ids, ones = torch.ones((), dtype=torch.long, device=device), table.new_ones(())
+    return torch.zeros(1 << 24, 2, dtype=torch.bfloat16, device=device)
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("lacking", ["output", "float32 copy", "sort on each thread"])
+@pytest.mark.usefixtures("deterministic")  # for a workspace
+def test_running_out_of_memory(lacking, mode, table, device):
+    ids, ones = torch.ones((), dtype=torch.long, device=device).expand(1 << 24), table.new_ones(()).expand(1 << 24, 2)
     call = {
-        "output": lambda: safeops.embedding(ids.expand(1 << 26), table, on_fault=mode),
-        "scratch": lambda: safeops.index_add_(table, 0, ids.expand(1 << 23), ones.expand(1 << 23, 2), on_fault=mode),
+        "output": lambda: safeops.embedding(ids.expand(4, -1), table, on_fault=mode),
+        "float32 copy": lambda: safeops.index_add_(table, 0, ids, ones, on_fault=mode),
+        "sort on each thread": lambda: safeops.index_add_(table[:, 0], 0, ids, ones[:, 0], on_fault=mode),
     }[lacking]
     look_up([9], device, on_fault="defer")
-    with little_memory_left(device), pytest.raises((RuntimeError, MemoryError), match=r"memory|bad_alloc") as caught:
-        call()
-    assert device != "cuda" or caught.type is torch.OutOfMemoryError
+    runs_out_as_stock_does(call, device)
     assert table[1].tolist() == [0, 0]
     assert look_up([1], device).tolist() == [[1, 1]]
     assert fault_of(look_up, [8], device).value == 8
     assert pending().value == 9
+
+
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("lacking", ["output", "scan"])
+def test_running_out_of_memory_under_the_guard(lacking, mode, table, device):
+    """A scan that finds no room must not leave the call to stock, which would write before it failed."""
+    ids, mask = torch.ones((), dtype=torch.long, device=device), torch.ones((), dtype=torch.bool, device=device)
+    call = {
+        "output": lambda: table.index_select(0, ids.expand(1 << 26)),
+        "scan": lambda: table.masked_scatter_(mask.expand_as(table), table.new_ones(4)),
+    }[lacking]
+    with safeops.guard(on_fault=mode):
+        runs_out_as_stock_does(call, device)
+        assert table[1].tolist() == [0, 0]
+        with safeops.collect() as faults:
+            table[:1].index_select(0, ids.expand(1))
+    assert [fault.value for fault in faults] == [1]
+
+
+@pytest.mark.parametrize("ops", [torch, safeops], ids=["stock's op", "ours"])
+def test_running_out_of_memory_under_watch(ops, table, device):
+    ids, weight = torch.ones((), dtype=torch.long, device=device), torch.ones(1, device=device, requires_grad=True)
+    with safeops.collect() as faults, safeops.watch():
+        earlier = weight.neg().log()
+        runs_out_as_stock_does(lambda: ops.index_select(table, 0, ids.expand(1 << 26)), device)
+        earlier.backward()
+        weight.neg().acosh().backward()
+    assert [fault.origin.op for fault in faults] == ["log", "acosh"]

@@ -47,16 +47,20 @@ bool is_traced() {
          Modes::get_mode(Mode::PROXY) || Modes::get_mode(Mode::FUNCTIONAL);
 }
 
+// Only a GPU's allocator has a type of its own for this.
+bool is_out_of_memory(const c10::Error& error) {
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
+         error.msg().find("DefaultCPUAllocator") != std::string::npos;
+}
+
 // Stock has the last word on arguments, so where ours are refused the call is left unfinished.
 bool accepts(Step step, Call& call) {
   try {
     const RunningCall running(call.overload.op.schema(), call.arguments());
     runtime::with_one_wait([&] { step(call); });
     return true;
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
-  } catch (const c10::Error&) {
-    if (call.is_finished()) throw;
+  } catch (const c10::Error& error) {
+    if (call.is_finished() || is_out_of_memory(error)) throw;  // or stock would run unchecked
   } catch (const std::runtime_error&) {
     if (call.is_finished()) throw;
   }
