@@ -116,7 +116,7 @@ def test_every_place_names_the_same_versions():
 def test_the_sdist_holds_all_that_a_build_and_the_tests_need(source, monkeypatch):
     folders = ("csrc", "build_support", "safeops", "tests", "examples", "benchmarks", "scripts", "docs")
     needed = {path for folder in folders for path in (source / folder).rglob("*.*")}
-    needed |= {source / name for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE")}
+    needed |= {source / name for name in ("setup.py", "pyproject.toml", "pytest_safeops.py", "README.md", "LICENSE")}
     (source / "safeops" / "_lib").mkdir()
     (source / "safeops" / "_lib" / "manifest.json").touch()
     with tarfile.open(build_sdist(source, monkeypatch)) as archive:
@@ -136,11 +136,14 @@ def test_the_wheel_script_labels_a_build_from_the_sdist(source, tmp_path, monkey
     assert f"Version: {safeops.__version__}+cpu\n" in (tmp_path / "safeops.egg-info" / "PKG-INFO").read_text()
 
 
-def test_the_baseline_instruction_set():
-    tests = ["-k", "row_widths or 16_bit or agrees_with_isfinite", "--devices=cpu", ROOT / "tests"]
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_narrower_instruction_sets(capability):
+    chosen = "row_widths or in_registers or wide_rows" + " or 16_bit or agrees_with_isfinite" * (capability == "default")
+    tests = ["-k", chosen, "--devices=cpu", ROOT / "tests"]
     script = "import sys, pytest, safeops; print(safeops._C.instruction_set()); sys.exit(pytest.main(sys.argv[1:]))"
-    result = run_python("-c", script, *tests, ATEN_CPU_CAPABILITY="default")
-    assert (result.returncode, result.stdout.split()[0]) == (0, "baseline"), result.stdout
+    result = run_python("-c", script, *tests, ATEN_CPU_CAPABILITY=capability)
+    assert result.returncode == 0, result.stdout
+    assert result.stdout.split()[0] == ("baseline" if capability == "default" else safeops._C.instruction_set())
 
 
 @pytest.mark.slow
