@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/census.h"
+#include "core/host_allocator.h"
 #include "core/job.h"
 #include "core/tally.h"
 #include "core/thread_pool.h"
@@ -16,6 +17,8 @@ Census take_census(const CensusJob& job);
 
 // Until this is called, every job runs on its caller's thread.
 void use_thread_pool(const ThreadPool& pool);
+// This must be called before the first job.
+void use_host_allocator(const HostAllocator& allocator);
 
 // "avx2" or "baseline": what the row kernels use on this machine.
 const char* instruction_set();

@@ -35,7 +35,7 @@ CountedRows::CountedRows(const Job& job, const Problem& rows) : job_(job), rows_
   const int64_t most_copies = counts_.shift ? 1 : rows.units / (kLeastTermsPerCopiedSlot * words);
   const int64_t copies = std::clamp<int64_t>(most_copies, 1, task_count(rows.units * 16));
   const bool is_by_index = !counts_.shift && words == rows.rule.size && counts_.bytes_per_key == rows.indexed_stride;
-  memory_.reset(new Count[copies * words]);
+  memory_ = new_scratch<Count>(copies * words);
   parallel(copies, [&](int64_t copy) {
     const Counts own = counts_.in(memory_.get() + copy * words);
     std::fill_n(own.counts, words, 0);

@@ -6,22 +6,10 @@
 // table, which is merged in afterwards. It is always two, so that no result depends on the threads.
 #pragma once
 
-#include <memory>
-
-#include "cpu/api.h"
+#include "cpu/scratch.h"
 #include "cpu/updaters.h"
 
 namespace safeops::cpu {
-
-inline constexpr size_t kBytesForHugePages = 4 << 20;
-
-template <class W>
-std::unique_ptr<W[]> new_scratch(int64_t count) {
-  std::unique_ptr<W[]> scratch(new W[count]);
-  if (count * sizeof(W) >= kBytesForHugePages)
-    advise_huge_pages(reinterpret_cast<uintptr_t>(scratch.get()), count * sizeof(W));
-  return scratch;
-}
 
 // Runs body(begin, end) over parts of a table of `count` totals.
 template <class Body>

@@ -1,10 +1,10 @@
 // The CPU kernels. Each takes a problem of at least one unit.
 #pragma once
 
-#include <memory>
 #include <optional>
 
 #include "core/counts.h"
+#include "cpu/scratch.h"
 #include "cpu/walk.h"
 
 namespace safeops::cpu {
@@ -44,7 +44,7 @@ class CountedRows {
 
   const Job& job_;
   const Problem& rows_;
-  std::unique_ptr<Counts::Count[]> memory_;
+  Scratch<Counts::Count> memory_;
   Counts counts_;
 };
 

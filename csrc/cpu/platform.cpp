@@ -1,6 +1,8 @@
 #include "cpu/platform.h"
 
+#include <atomic>
 #include <cstdlib>
+#include <exception>
 #include <string_view>
 
 #include "cpu/api.h"
@@ -32,7 +34,20 @@ int64_t task_count(int64_t bytes) {
 }
 
 void run_tasks(int64_t tasks, void (*range)(int64_t, int64_t, void*), void* body) {
-  thread_pool.run(tasks, range, body);
+  // The pool is behind a C interface, which would turn an exception into a status.
+  std::exception_ptr failure;
+  std::atomic<bool> has_failed{false};
+  auto catching = [&](int64_t begin, int64_t end) {
+    try {
+      range(begin, end, body);
+    } catch (...) {
+      if (!has_failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  thread_pool.run(
+      tasks, [](int64_t begin, int64_t end, void* erased) { (*static_cast<decltype(catching)*>(erased))(begin, end); },
+      &catching);
+  if (failure) std::rethrow_exception(failure);
 }
 
 bool has_avx2() {

@@ -12,7 +12,7 @@ int64_t task_count(int64_t bytes);
 
 void run_tasks(int64_t tasks, void (*range)(int64_t begin, int64_t end, void* body), void* body);
 
-// Runs body(0) to body(tasks - 1) on torch's thread pool. The body must not throw.
+// Runs body(0) to body(tasks - 1) on torch's thread pool. If any throws, so does this, once all have ended.
 template <class Body>
 void parallel(int64_t tasks, Body body) {
   if (tasks == 1) return body(0);

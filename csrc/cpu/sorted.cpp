@@ -2,11 +2,11 @@
 // bags.
 //
 // Each thread sorts its terms by destination, and keeps each total in float32 until it is complete.
-#include <atomic>
 #include <utility>
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/scratch.h"
 #include "cpu/updaters.h"
 
 namespace safeops::cpu {
@@ -23,7 +23,7 @@ struct Term {
 struct TermLister {
   static constexpr bool kUsesTable = false;
 
-  std::vector<Term>& terms;
+  ScratchVector<Term>& terms;
   const char* table;
   Divider to_key;
   bool has_shared_rows;
@@ -37,11 +37,11 @@ struct TermLister {
 };
 
 // Stable, so that terms combine in the order of the index.
-void sort_by_key(std::vector<Term>& terms, uint64_t key_count) {
+void sort_by_key(ScratchVector<Term>& terms, uint64_t key_count) {
   const auto by_key = [](const Term& a, const Term& b) { return a.key < b.key; };
   if (std::is_sorted(terms.begin(), terms.end(), by_key)) return;
   if (terms.size() < 1 << (kDigitBits - 3)) return std::stable_sort(terms.begin(), terms.end(), by_key);
-  std::vector<Term> sorted(terms.size());
+  ScratchVector<Term> sorted(terms.size());
   for (int shift = 0; (key_count - 1) >> shift != 0; shift += kDigitBits) {
     const auto digit = [&](const Term& term) { return term.key >> shift & ((1 << kDigitBits) - 1); };
     size_t cursors[1 << kDigitBits] = {}, placed = 0;
@@ -53,7 +53,7 @@ void sort_by_key(std::vector<Term>& terms, uint64_t key_count) {
 }
 
 template <class T>
-inline Findings reduce_runs(const Job& job, const Problem& rows, const std::vector<Term>& terms,
+inline Findings reduce_runs(const Job& job, const Problem& rows, const ScratchVector<Term>& terms,
                             int64_t bytes_per_key) {
   constexpr int64_t kTile = kTileOf<T>;
   alignas(64) Wide<T> totals[kTile];
@@ -119,23 +119,15 @@ Findings reduce_sorted(const Job& job, const Problem& rows) {
   }
   const Writers writers(listed, kSortCostInBytes);
   const KeySpace space = key_space(rows);
-  std::vector<std::vector<Term>> terms(writers.tasks());
-  std::atomic<bool> is_out_of_memory{false};
+  std::vector<ScratchVector<Term>> terms(writers.tasks());
   // Every allocation comes before the first write, so that running out leaves the table as it was.
   Findings findings = gather_findings(writers.tasks(), [&](int64_t task) {
-    try {
-      terms[task].reserve(rows.units / writers.tasks() * 9 / 8);
-      const TermLister lister{terms[task], rows.table, Divider::by(space.bytes_per_key),
-                              rows.shared.numbers != nullptr};
-      const Findings found = walk_written_rows(writers.share(task), lister);
-      sort_by_key(terms[task], space.count);
-      return found;
-    } catch (const std::bad_alloc&) {
-      is_out_of_memory = true;
-      return Findings{};
-    }
+    terms[task].reserve(rows.units / writers.tasks() * 9 / 8);
+    const TermLister lister{terms[task], rows.table, Divider::by(space.bytes_per_key), rows.shared.numbers != nullptr};
+    const Findings found = walk_written_rows(writers.share(task), lister);
+    sort_by_key(terms[task], space.count);
+    return found;
   });
-  if (is_out_of_memory) throw std::bad_alloc();
 
   with_number(job.dtype, [&](auto number) {
     using T = typename decltype(number)::type;

@@ -21,6 +21,7 @@ bool is_simulating() { return accelerator().device_of_host_memory != nullptr; }
 const Gpu& own_gpu() { return cuda::gpu(); }
 
 void use_thread_pool(const ThreadPool& pool) { cpu::use_thread_pool(pool); }
+void use_host_allocator(const HostAllocator& allocator) { cpu::use_host_allocator(allocator); }
 void advise_huge_pages(void* data, size_t bytes) { cpu::advise_huge_pages(reinterpret_cast<uintptr_t>(data), bytes); }
 
 }  // namespace safeops::runtime

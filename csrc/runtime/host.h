@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/gpu.h"
+#include "core/host_allocator.h"
 #include "core/thread_pool.h"
 #include "runtime/scopes.h"
 #include "runtime/text.h"
@@ -51,6 +52,7 @@ struct Accelerator {
 // Each must be called before the first launch, with what is never freed.
 SAFEOPS_API void use_host(Host& host);
 SAFEOPS_API void use_thread_pool(const ThreadPool& pool);
+SAFEOPS_API void use_host_allocator(const HostAllocator& allocator);
 SAFEOPS_API const Accelerator* exchange_accelerator(const Accelerator* accelerator);
 SAFEOPS_API Host& host();
 const Accelerator& accelerator();

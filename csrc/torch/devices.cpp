@@ -1,5 +1,6 @@
 #include "torch/devices.h"
 
+#include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/Exception.h>
 #include <dlfcn.h>
 #include <torch/csrc/stable/c/shim.h>
@@ -35,7 +36,8 @@ void on_cuda_device(int device, const std::function<void(const Stream&)>& body) 
   // Stream 0 is no fallback: it would race with the work on torch's stream.
   TORCH_CHECK(finds_current_stream(),
               "safeops: this build of torch offers no CUDA stream. Install one for NVIDIA GPUs");
-  // This makes the device's primary context current, which is what our own copy of the runtime goes by.
+  // Our own copy of the runtime goes by the current context, which this sets. A new thread has none, which means
+  // device 0 to both copies.
   void* handle = nullptr;
   TORCH_CHECK(torch_cuda().create_guard.call(device, &handle) == AOTI_TORCH_SUCCESS,
               "safeops: cannot use cuda:", device);
@@ -64,6 +66,7 @@ void connect_devices() {
   static const runtime::Accelerator cuda{&runtime::own_gpu(), on_cuda_device, nullptr};
   runtime::exchange_accelerator(&cuda);
   runtime::use_thread_pool({thread_count, run_on_threads});
+  runtime::use_host_allocator({c10::alloc_cpu, c10::free_cpu});
 }
 
 bool finds_current_stream() {
