@@ -17,13 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safeops
 from safeops import _torch_internals as internals
-from tests.support import run_python, run_script
+from tests.support import ROOT, run_python, run_script
 
 aten = torch.ops.aten
+FILES = sorted(Path(internals.__file__).parent.glob("*.py"))
 
 
 def test_every_name_has_a_test_here():
-    statements = ast.parse(Path(internals.__file__).read_text()).body
+    statements = [statement for path in FILES for statement in ast.parse(path.read_text()).body]
     names = {statement.name for statement in statements if isinstance(statement, ast.FunctionDef | ast.ClassDef)}
     names |= {statement.targets[0].id for statement in statements if isinstance(statement, ast.Assign)}
     names |= {statement.target.id for statement in statements if isinstance(statement, ast.AnnAssign)}
@@ -32,8 +33,9 @@ def test_every_name_has_a_test_here():
 
 
 def test_no_other_module_uses_a_private_name_that_is_not_ours():
-    trees = {path: ast.parse(path.read_text()) for path in Path(safeops.__file__).parent.rglob("*.py")}
-    del trees[Path(internals.__file__)]
+    trees = {
+        path: ast.parse(path.read_text()) for path in Path(safeops.__file__).parent.rglob("*.py") if path not in FILES
+    }
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
     known = {"_replace", "_make", "_asdict", "_fields", "_exit", "_GeneratorContextManager"}  # Python's
     known |= {"_getframe", "_current_frames"}
@@ -53,6 +55,24 @@ def test_no_other_module_uses_a_private_name_that_is_not_ours():
         return []
 
     assert [(path.name, name) for path, node in nodes for name in names_in(node) if re.match(r"_[^_]", name)] == []
+
+
+def test_the_docs_give_a_reason_for_each_private_name():
+    def private_parts(names):
+        return {part for name in names for part in name.split(".") if re.fullmatch(r"_(?!_|safeops)\w+", part)}
+
+    def names_in(node):
+        match node:
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)) | ast.ImportFrom(module=name):
+                return [name]
+        return []
+
+    used = private_parts(
+        name for path in FILES for node in ast.walk(ast.parse(path.read_text())) for name in names_in(node)
+    )
+    table = (ROOT / "docs" / "torch-internals.md").read_text().split("\n## ")[1]
+    cells = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")]
+    assert used - {"_F", "_getframe", "_torch_internals"} == private_parts(re.findall(r"`(.+?)`", "".join(cells)))
 
 
 class Recorder(TorchDispatchMode):
