@@ -48,6 +48,7 @@ Tensor copy_of(const Tensor& tensor) {
 }
 
 bool copy_if_small(const Tensor& destination, const Tensor& source) {
+  if (kernels::write_observer.load(std::memory_order_relaxed)) return false;  // watch() must see the copy
   if (!is_small_host_block(destination) || !is_small_host_block(source)) return false;
   if (destination.dtype() != source.dtype() || destination.sizes() != source.sizes()) return false;
   std::memcpy(kernels::view_of(destination, true).data, kernels::view_of(source).data, source.nbytes());
