@@ -39,6 +39,7 @@ def test_no_other_module_uses_a_private_name_that_is_not_ours():
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
     known = {"_replace", "_make", "_asdict", "_fields", "_exit", "_GeneratorContextManager"}  # Python's
     known |= {"_getframe", "_current_frames"}
+    known |= {"_results", "_defaults", "_skip_backward"}  # Lightning's and torchmetrics', in _lightning_metrics.py
     known |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     known |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
 
