@@ -73,4 +73,5 @@ nav:
       - architecture.md
       - testing.md
       - kernels.md
+      - torch-internals.md
   - changelog.md

@@ -17,13 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safeops
 from safeops import _torch_internals as internals
-from tests.support import run_python, run_script
+from tests.support import ROOT, run_python, run_script
 
 aten = torch.ops.aten
+FILES = sorted(Path(internals.__file__).parent.glob("*.py"))
 
 
 def test_every_name_has_a_test_here():
-    statements = ast.parse(Path(internals.__file__).read_text()).body
+    statements = [statement for path in FILES for statement in ast.parse(path.read_text()).body]
     names = {statement.name for statement in statements if isinstance(statement, ast.FunctionDef | ast.ClassDef)}
     names |= {statement.targets[0].id for statement in statements if isinstance(statement, ast.Assign)}
     names |= {statement.target.id for statement in statements if isinstance(statement, ast.AnnAssign)}
@@ -32,11 +33,13 @@ def test_every_name_has_a_test_here():
 
 
 def test_no_other_module_uses_a_private_name_that_is_not_ours():
-    trees = {path: ast.parse(path.read_text()) for path in Path(safeops.__file__).parent.rglob("*.py")}
-    del trees[Path(internals.__file__)]
+    trees = {
+        path: ast.parse(path.read_text()) for path in Path(safeops.__file__).parent.rglob("*.py") if path not in FILES
+    }
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
     known = {"_replace", "_make", "_asdict", "_fields", "_exit", "_GeneratorContextManager"}  # Python's
     known |= {"_getframe", "_current_frames"}
+    known |= {"_results", "_defaults", "_skip_backward"}  # Lightning's and torchmetrics', in _lightning_metrics.py
     known |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     known |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
 
@@ -53,6 +56,24 @@ def test_no_other_module_uses_a_private_name_that_is_not_ours():
         return []
 
     assert [(path.name, name) for path, node in nodes for name in names_in(node) if re.match(r"_[^_]", name)] == []
+
+
+def test_the_docs_give_a_reason_for_each_private_name():
+    def private_parts(names):
+        return {part for name in names for part in name.split(".") if re.fullmatch(r"_(?!_|safeops)\w+", part)}
+
+    def names_in(node):
+        match node:
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)) | ast.ImportFrom(module=name):
+                return [name]
+        return []
+
+    used = private_parts(
+        name for path in FILES for node in ast.walk(ast.parse(path.read_text())) for name in names_in(node)
+    )
+    table = (ROOT / "docs" / "torch-internals.md").read_text().split("\n## ")[1]
+    cells = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")]
+    assert used - {"_F", "_getframe", "_torch_internals"} == private_parts(re.findall(r"`(.+?)`", "".join(cells)))
 
 
 class Recorder(TorchDispatchMode):
@@ -271,7 +292,7 @@ def test_the_parameters_of_a_schema():
 
 def test_the_parts_of_a_schema():
     out = internals.op_named("aten::take.out")
-    assert out is aten.take.out
+    assert (out, internals.op_named("aten::take")) == (aten.take.out, aten.take.default)
     assert internals.signature_of(out) == ("Tensor self, Tensor index, *, Tensor(a!) out", "Tensor(a!)")
     assert (internals.out_arguments(out), internals.out_arguments(aten.put_.default)) == (["out"], [])
     assert internals.functional_form(aten.scatter.value_out) is aten.scatter.value
@@ -546,11 +567,6 @@ def test_a_replica_is_what_torch_makes(monkeypatch):
 
 
 # Training loops
-
-
-def test_the_legacy_reduction():
-    with pytest.warns(UserWarning, match="deprecated"):
-        assert [internals.legacy_reduction(False, None), internals.legacy_reduction(None, False)] == ["sum", "none"]
 
 
 def test_the_steps_on_a_stack():
