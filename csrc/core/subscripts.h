@@ -34,10 +34,8 @@ struct Subscripts {
   // A scan of the values that the index is for, which saves an in-place call on a GPU a launch.
   Problem values;
 
-  // Calls body(number of a part, its index at this position).
-  template <class Body>
-  SAFEOPS_INLINE void for_each_part(int64_t position, const Body& body) const {
-    int64_t offsets[kMostSubscripts] = {};
+  // Adds each part's offset at a position.
+  SAFEOPS_INLINE void locate(int64_t position, int64_t (&offsets)[kMostSubscripts]) const {
     for (int axis = 0; axis < rank; ++axis) {
       const int64_t outer = axis + 1 < rank ? axes[axis].divider.divide(position) : 0;
       for (int part = 0; part < kMostSubscripts; ++part) {
@@ -45,6 +43,13 @@ struct Subscripts {
       }
       position = outer;
     }
+  }
+
+  // Calls body(number of a part, its index at this position).
+  template <class Body>
+  SAFEOPS_INLINE void for_each_part(int64_t position, const Body& body) const {
+    int64_t offsets[kMostSubscripts] = {};
+    locate(position, offsets);
     for (int part = 0; part < kMostSubscripts; ++part) {
       if (part < part_count) body(part, parts[part].index.at(offsets[part]));
     }

@@ -160,27 +160,33 @@ Findings move_rows_as(const Share& share) {
   return move_rows_of<kAction, 0>(share);
 }
 
-// One value to a whole row.
+// Assigns rows that are not contiguous on both sides. The source may be one value for the whole row.
 template <class Word>
-struct RowFiller {
+struct StridedRowWriter {
   MagnitudeTest finite;
-  int64_t elements;
+  Unit unit;
   uint64_t seen = 0;
 
   template <bool>
   void copy(char* to, const char* from) {
-    const Word word = load<Word>(from);
-    seen |= finite.marks(word);
-    for (int64_t i = 0; i < elements; ++i) store(to + i * sizeof(Word), word);
+    const auto [elements, stride] = unit;
+    if (stride.dense == 0) {
+      const Word word = load<Word>(from);
+      seen |= finite.marks(word);
+      return for_each_element<Word>(elements, stride.table, [&](int64_t, int64_t at) { store(to + at, word); });
+    }
+    seen |= marks_of<Word>(finite, from, elements, stride.dense);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < elements; ++i) store(to + i * stride.table, load<Word>(from + i * stride.dense));
   }
   bool saw_bad_value() const { return finite.fails(seen); }
 };
 
-Findings fill_rows(const Problem& problem) {
+Findings write_strided_rows(const Problem& problem) {
   const Problem rows = fold(problem, row_width(problem));
   Findings findings;
   with_word(rows.element_size, [&](auto word) {
-    const Mover<Action::kAssign, RowFiller<typename decltype(word)::type>> mover{{rows.finite, rows.unit.elements}};
+    const Mover<Action::kAssign, StridedRowWriter<typename decltype(word)::type>> mover{{rows.finite, rows.unit}};
     findings = on_every_writer(Writers(rows), [&](const Share& share) { return walk_written_rows(share, mover); });
   });
   return findings;
@@ -214,9 +220,12 @@ Findings move_as(const Problem& problem) {
 
 Findings move(const Problem& problem, Action action) {
   if (action == Action::kGather) return move_as<Action::kGather>(problem);
-  const Offsets& inner = problem.axes[0].stride;
-  const bool fills_rows = row_width(problem) > 1 && inner.dense == 0 && inner.table == problem.element_size;
-  if (action == Action::kAssign) return fills_rows ? fill_rows(problem) : move_as<Action::kAssign>(problem);
+  // With few rows, threads would rather share their columns.
+  const int64_t width = row_width(problem);
+  const bool has_strided_rows =
+      width > 1 && !has_contiguous_rows(problem) && problem.units / width >= reader_tasks(problem);
+  if (action == Action::kAssign)
+    return has_strided_rows ? write_strided_rows(problem) : move_as<Action::kAssign>(problem);
   const bool has_rows = problem.finite.enabled() && has_contiguous_rows(problem);
   return has_rows ? move_as<Action::kScan>(problem) : scan_lines(problem);
 }

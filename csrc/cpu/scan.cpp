@@ -30,7 +30,8 @@ inline bool may_have_bad_value(const Share& share) {
   uint64_t seen = 0;
   with_word(share.problem.element_size, [&](auto word) {
     for_each_line(share, [&](const Line& line) {
-      seen |= marks_of<typename decltype(word)::type>(finite, line.dense, line.length, line.stride.dense);
+      seen |= marks_of<typename decltype(word)::type>(finite, line.dense, line.stride.dense ? line.length : 1,
+                                                      line.stride.dense);
     });
   });
   return finite.fails(seen);

@@ -116,6 +116,20 @@ def test_several_subscripts(name, layout, device):
     assert fields(together, *names) == fields(alone, *names)
 
 
+@pytest.mark.parametrize("layout", [torch.clone, transposed])
+@pytest.mark.parametrize("shapes", [[(70_000,), (70_000,)], [(90, 1), (700,)], [(300, 7), (300, 7)]], ids=str)
+def test_long_subscripts_on_several_threads(shapes, layout, set_threads):
+    set_threads(3)
+    table = layout(torch.zeros(1000, 900))
+    rows, columns = (layout(torch.randint(-900, 900, shape)) for shape in shapes)
+    expected = table.index_put((rows, columns), torch.tensor(1.0), True)
+    assert_equal(safeops.index_put_(table, (rows.int(), columns), torch.tensor(1.0), True), expected)
+    last = (-1,) * columns.dim()
+    columns[last] = 900
+    fault = fault_of(safeops.index_put_, table, (rows, columns), torch.tensor(1.0))
+    assert fields(fault, "argument", "position", "count") == ("indices[1]", tuple(n - 1 for n in columns.shape), 1)
+
+
 def test_values_are_scanned_with_the_subscripts(device):
     table, index = torch.zeros(5, 5, 8, device=device), torch.tensor([1, 2, 4], device=device)
     values = torch.ones(3, 1, 8, device=device)
