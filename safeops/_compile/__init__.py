@@ -16,7 +16,7 @@ from torch import Tensor
 
 from safeops import _torch_internals
 from safeops._compile import checks, reach
-from safeops._compile.checks import CallSite, GuardedOp
+from safeops._compile.checks import GuardedOp, Mark
 from safeops._faults import place
 from safeops._native import library
 
@@ -36,8 +36,9 @@ def install() -> None:
     if _is_installed:
         return
     for described in library.guarded_overloads():
-        if not described.pop("is_for_sparse"):  # Dynamo leaves those to eager code
-            op = GuardedOp(_torch_internals.op_named(described["name"]), **described)
+        if not described["is_for_sparse"]:  # Dynamo leaves those to eager code
+            aten = _torch_internals.op_named(described["name"])
+            op = GuardedOp(aten, *(described[field] for field in GuardedOp._fields[1:]))
             _torch_internals.intercept_while_tracing(op.aten, functools.partial(_trace, op))
             if op.name in reach.REWRITTEN_BY_VMAP:
                 _torch_internals.intercept_while_tracing(op.aten, functools.partial(_vmap, op), above_vmap=True)
@@ -60,7 +61,7 @@ def _trace(op: GuardedOp, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs)
     _thread.is_inserting = True
     try:
-        return checks.insert(op, CallSite(*mark), args, kwargs)
+        return checks.insert(op, Mark(*mark), args, kwargs)
     finally:
         _thread.is_inserting = False
 

@@ -15,8 +15,6 @@ from safeops import _torch_internals
 from safeops._compile import moves
 from safeops._native import library
 
-# The scan of any other op reads no floats.
-_ON_VALUES = ("multinomial", "binary_cross_entropy", "bernoulli", "poisson", "normal", "_assert_async")
 _library = torch.library.Library("safeops", "FRAGMENT")
 
 
@@ -27,13 +25,16 @@ class GuardedOp(NamedTuple):
     is_lookup: bool
     can_sanitize: bool
     can_compute: bool
+    reads: tuple[str, ...]  # the floating-point arguments whose values or strides its scan needs
 
     @property
     def packet(self) -> str:
         return self.name.removeprefix("aten::").partition(".")[0]
 
 
-class CallSite(NamedTuple):
+class Mark(NamedTuple):
+    """What a traced node carries to say where it was called."""
+
     place: str
     is_backward: bool
 
@@ -43,40 +44,38 @@ def tensors_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]
     return [value for value in values if isinstance(value, Tensor)]
 
 
-def insert(op: GuardedOp, site: CallSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def insert(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if outs := _torch_internals.out_arguments(op.aten):
-        return _insert_for_out(op, site, args, kwargs, outs)
+        return _insert_for_out(op, mark, args, kwargs, outs)
     ours = define_ops(op)
     in_place = op.packet.endswith("_")
     finite = library.guard_finite
     checks_values = finite == "all" or (
-        not site.is_backward and (finite == "nan" or (op.is_lookup and finite != "off"))
+        not mark.is_backward and (finite == "nan" or (op.is_lookup and finite != "off"))
     )
 
     if (move := moves.describe(op.packet, args, kwargs)) is None:
         if op.can_compute and (checks_values or not op.can_sanitize):
-            return ours["own"](*site, *args, **kwargs)
-        _check(op, site, args, kwargs)
-        return ours["sanitized"](*site, *args, **kwargs)
+            return ours["own"](*mark, *args, **kwargs)
+        _check(op, mark, args, kwargs)
+        return ours["sanitized"](*mark, *args, **kwargs)
 
     checks_values &= not move.has_masks  # counting a mask would break the graph
     if not checks_values and move.is_known_to_be_safe():
         return op.aten(*args, **kwargs)
     if in_place and not move.needs_grad() and (checks_values or not move.is_sum):
-        ours["guarded"](*site, *args, **kwargs)  # no index writes nothing, and a spare row would copy a whole cache
+        ours["guarded"](*mark, *args, **kwargs)  # no index writes nothing, and a spare row would copy a whole cache
         return args[0]
     if checks_values or not move.can_be_masked():
-        return ours["own"](*site, *args, **kwargs)
-    _check(op, site, args, kwargs)
+        return ours["own"](*mark, *args, **kwargs)
+    _check(op, mark, args, kwargs)
     return move.run_masked(op.aten)
 
 
-def _insert_for_out(
-    op: GuardedOp, site: CallSite, args: tuple[Any, ...], kwargs: dict[str, Any], outs: list[str]
-) -> Any:
+def _insert_for_out(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any], outs: list[str]) -> Any:
     described = _torch_internals.functional_form(op.aten)
     functional = op._replace(aten=described, name=described.name())
-    results = insert(functional, site, args, {name: value for name, value in kwargs.items() if name not in outs})
+    results = insert(functional, mark, args, {name: value for name, value in kwargs.items() if name not in outs})
     written = tuple(
         (kwargs[name] if kwargs[name].shape == result.shape else kwargs[name].resize_(result.shape)).copy_(result)
         for name, result in zip(outs, results if len(outs) > 1 else [results], strict=True)
@@ -84,7 +83,7 @@ def _insert_for_out(
     return written if len(outs) > 1 else written[0]
 
 
-def _check(op: GuardedOp, site: CallSite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _check(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """What the scan needs only the shape of is left out, or Inductor would have to store it."""
     is_move = op.packet in moves.PACKETS
 
@@ -92,14 +91,13 @@ def _check(op: GuardedOp, site: CallSite, args: tuple[Any, ...], kwargs: dict[st
         if not isinstance(value, Tensor):
             return value
         if is_move or value.is_floating_point() or value.is_complex():
-            is_read = name in ("index", "indices", "random_samples") or op.op in _ON_VALUES
-            is_read |= op.op == "one_hot" or op.op.endswith("grouped_mm")  # whose rule reads the strides
+            is_read = name in ("index", "indices", *op.reads)
             return value.detach() if is_read else value.new_empty_strided(value.shape, [0] * value.dim())
         return value
 
     names = [name for name, _, _ in _torch_internals.parameters_of(op.aten)]
     define_ops(op)["check"](
-        *site, *map(needed, names, args), **{name: needed(name, value) for name, value in kwargs.items()}
+        *mark, *map(needed, names, args), **{name: needed(name, value) for name, value in kwargs.items()}
     )
 
 

@@ -6,24 +6,13 @@ The text differs by op, path and release, so it is not written down here: stock 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 
 from safeops._faults.errors import NonFiniteError, SafeOpsError, add_note
 from safeops._native import library
 from safeops._torch_internals import hidden_from_dynamo
 
-# Their CPU kernels look before they touch memory. The others, such as those of ctc_loss and of sparse tensors, trust
-# their data, and so have no error to quote.
-_CHECKED_BY_STOCK = frozenset(
-    """
-    embedding embedding_renorm embedding_bag _embedding_bag _embedding_bag_forward_only one_hot cross_entropy_loss
-    nll_loss nll_loss_nd nll_loss_forward nll_loss2d_forward binary_cross_entropy multi_margin_loss
-    multilabel_margin_loss_forward gather index_select take take_along_dim index scatter scatter_add scatter_reduce
-    index_add index_copy index_fill index_reduce put index_put _index_put_impl masked_scatter max_unpool2d max_unpool3d
-    linalg_lu_solve lu_unpack multinomial bernoulli poisson normal _assert_async repeat_interleave segment_reduce
-    _validate_compressed_sparse_indices
-    """.split()  # noqa: SIM905
-)
 _holders: set[Hashable] = set()
 
 
@@ -65,4 +54,11 @@ def _is_checked_by_stock(fault: SafeOpsError, aten_name: str) -> bool:
     if fault.argument == "offsets":  # of bags, stock looks at the first and the last. Of segments, at none
         is_at_an_end = fault.position in ((0,), ((fault.total or 0) - 1,))
         return fault.op == "embedding_bag" and is_at_an_end and fault.count == 1
-    return aten_name.removeprefix("aten::").removesuffix("_") in _CHECKED_BY_STOCK
+    return aten_name in _ops_checked_by_stock()
+
+
+@functools.cache
+def _ops_checked_by_stock() -> frozenset[str]:
+    """The others trust their data, and so have no error to quote. So does a backward op that shares such a rule."""
+    names = (each["name"].partition(".")[0] for each in library.guarded_overloads() if each["is_checked_by_stock"])
+    return frozenset(name for name in names if not name.endswith("_backward"))

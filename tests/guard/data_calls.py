@@ -24,6 +24,7 @@ class DataCall(NamedTuple):
     past: object = None
     dtype: torch.dtype | None = None
     has_gradient: bool = True
+    is_trusted_by_stock: bool = False  # on `bad` it goes out of bounds or on in silence, so no test may run it
 
 
 def repeated(x, repeats):
@@ -132,13 +133,24 @@ def asserted(x, condition):
 
 def _sparse(name, op, argument, call):
     past = without_the_second(call, [2, 0])
-    return DataCall(name, call, (2,), [2, 0], [2, 40], (op, argument, (1,), 40), None, past, None, False)
+    return DataCall(
+        name,
+        call,
+        (2,),
+        [2, 0],
+        [2, 40],
+        (op, argument, (1,), 40),
+        past=past,
+        has_gradient=False,
+        is_trusted_by_stock=True,
+    )
 
 
 def _pool(op, call, shape=(1, 1, 1, 2)):
     fault = (op, "indices", (0,) * (len(shape) - 1) + (1,), 400)
+    past = without_the_second(call, [1, 2])
     return DataCall(
-        f"{op}-backward", call, shape, [1, 2], [1, 400], fault, None, without_the_second(call, [1, 2]), None, False
+        f"{op}-backward", call, shape, [1, 2], [1, 400], fault, past=past, has_gradient=False, is_trusted_by_stock=True
     )
 
 
@@ -177,26 +189,30 @@ DATA_CALLS = [
     ),
     DataCall(
         "offsets-beyond", by_offsets, (4,), [0, 2, 4], [0, 2, 400],
-        ("segment_reduce", "offsets", (2,), 400), [0, 2, 4],
+        ("segment_reduce", "offsets", (2,), 400), [0, 2, 4], is_trusted_by_stock=True,
     ),
     DataCall(
         "offsets-falling", by_offsets, (4,), [0, 1, 3, 4], [0, 3, 1, 4],
-        ("segment_reduce", "offsets", (2,), 1), [0, 3, 3, 4],
+        ("segment_reduce", "offsets", (2,), 1), [0, 3, 3, 4], is_trusted_by_stock=True,
     ),
     DataCall("lengths-sum", by_lengths, (4, 2), [1, 3], [1, 30], ("segment_reduce", "lengths", (), 31), [1, 3]),
     DataCall(
         "lengths-negative", by_unsafe_lengths, (4,), [1, 3], [-1, 4],
-        ("segment_reduce", "lengths", (0,), -1), [0, 4],
+        ("segment_reduce", "lengths", (0,), -1), [0, 4], is_trusted_by_stock=True,
     ),
     DataCall(
         "groups", grouped, (16, 8), [8, 16], [8, 24], ("_grouped_mm", "offs", (1,), 24), [8, 16], dtype=torch.int32,
+        is_trusted_by_stock=True,
     ),
     *map(_unpool, (1, 2, 3)),
     DataCall(
         "ctc", ctc, (5, 2, 4), [[0, 3], [2, -9]], [[0, 4], [2, -9]],
-        ("ctc_loss", "targets", (0, 1), 4), [[0, 1], [2, 0]],
+        ("ctc_loss", "targets", (0, 1), 4), [[0, 1], [2, 0]], is_trusted_by_stock=True,
     ),
-    DataCall("ctc-joined", ctc_joined, (5, 2, 4), [0, 3, 2], [0, 3, -1], ("ctc_loss", "targets", (2,), -1), [0, 3, 1]),
+    DataCall(
+        "ctc-joined", ctc_joined, (5, 2, 4), [0, 3, 2], [0, 3, -1],
+        ("ctc_loss", "targets", (2,), -1), [0, 3, 1], is_trusted_by_stock=True,
+    ),
     DataCall(
         "multi_margin", margin, (2, 3), [2, 0], [2, 3], ("multi_margin_loss", "target", (1,), 3),
         past=lambda x: margin(x, torch.tensor([2, 0], device=x.device)) * x.new_tensor([1, 0]),
@@ -217,7 +233,7 @@ DATA_CALLS = [
     _pool("fractional_max_pool2d", fractional_pool),
     DataCall(
         "fractional-samples", fractional, (1, 1, 7, 7), [0.5, 0.75], [0.5, NAN],
-        ("fractional_max_pool2d", "_random_samples", (0, 0, 1), NAN), [0.5, 0.0],
+        ("fractional_max_pool2d", "_random_samples", (0, 0, 1), NAN), [0.5, 0.0], is_trusted_by_stock=True,
     ),
     DataCall(
         "lu_solve", solved, (3, 3), [2, 3, 3], [2, 0, 3],
@@ -236,7 +252,7 @@ DATA_CALLS = [
     _sparse("csr-mv", "mv", "input.col_indices()", lambda x, i: csr(x, i) @ _dense(x)[:3]),
     DataCall(
         "csr-rows", csr_by_rows, (2,), [0, 1, 2], [0, 70, 2], ("mm", "input.crow_indices()", (1,), 70), [0, 2, 2],
-        has_gradient=False,
+        has_gradient=False, is_trusted_by_stock=True,
     ),
     DataCall(
         "csr-invariants", checked_csr, (2,), [0, 2], [2, 1], ("sparse_compressed_tensor", "col_indices", (1,), 1),

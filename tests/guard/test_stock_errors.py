@@ -10,11 +10,6 @@ from tests.guard.data_calls import DATA_CALLS
 from tests.guarded_calls import SPELLINGS
 from tests.support import NAN, fault_of
 
-# Stock reads or writes out of bounds on these, or goes on in silence, so it must not be run.
-TRUSTED = ("ctc", "coo-", "csr-", "offsets-", "groups", "fractional", "lengths-negative")
-TRUSTING = [each for each in DATA_CALLS if each.name.startswith(TRUSTED) or each.name.endswith("-backward")]
-TRUSTING = [each for each in TRUSTING if each.name != "csr-invariants"]
-
 
 def with_bad_index(spelling, value):
     return lambda: spelling.call(torch.rand(5, 3), torch.tensor([0, 1, value, 3]))
@@ -30,7 +25,7 @@ def bags(*offsets):
 
 CALLS = {
     **{f"{each.name}-{value}": with_bad_index(each, value) for each in SPELLINGS for value in (7, -9)},
-    **{each.name: with_bad_data(each) for each in DATA_CALLS if each not in TRUSTING},
+    **{each.name: with_bad_data(each) for each in DATA_CALLS if not each.is_trusted_by_stock},
     "first-offset": bags(1, 2),
     "last-offset": bags(0, 9),
     "binary_cross_entropy": lambda: F.binary_cross_entropy(torch.tensor([1.5]), torch.ones(1)),
@@ -39,6 +34,10 @@ CALLS = {
     "masked_scatter": lambda: torch.zeros(3).masked_scatter(torch.ones(3, dtype=torch.bool), torch.ones(1)),
     "vmap": lambda: torch.vmap(lambda ids: F.embedding(ids, torch.ones(3, 2)))(torch.tensor([[7]])),
     "grad": lambda: torch.func.grad(lambda x: F.cross_entropy(x, torch.tensor([7])))(torch.ones(1, 3)),
+}
+TRUSTED = {
+    **{each.name: with_bad_data(each) for each in DATA_CALLS if each.is_trusted_by_stock},
+    "middle-offset": bags(0, 2, 1, 3),
 }
 
 
@@ -63,7 +62,7 @@ def test_it_is_stocks_error_and_then_ours(call):
     assert str(quoted).startswith(f"{stock}\n{headline}" if stock else headline)
 
 
-@pytest.mark.parametrize("call", [*map(with_bad_data, TRUSTING), bags(0, 2, 1, 3)])
+@pytest.mark.parametrize("call", TRUSTED.values(), ids=TRUSTED)
 def test_stock_is_not_run_where_it_trusts_its_data(call, monkeypatch):
     quoted, runs = stock_errors.quoted, []
     monkeypatch.setattr(stock_errors, "quoted", lambda error, op, _: quoted(error, op, lambda: runs.append(op)))

@@ -35,6 +35,10 @@ struct Rule {
   bool is_transparent = false;   // `compute` saves for backward what stock does, and works inside transforms
   bool is_for_sparse = false;    // dense calls are none of its business
   bool scans_any_table = false;  // a sparse or quantized one too, whose fault is always raised
+  // The floating-point arguments whose values or strides `scan` reads. Compiled code gives it only the others' shapes.
+  std::vector<std::string> reads{};
+  // Stock's CPU kernel refuses bad data before it touches memory, so it may be run for its error. Backward never is.
+  bool is_checked_by_stock = false;
 };
 
 // Returns a value, so that a file can add its rules as it loads.

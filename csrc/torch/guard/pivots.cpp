@@ -27,8 +27,16 @@ void swap_nothing(Call& call) {
 }
 
 const bool kAdded = add_rules({
-    {"lu_solve", {"linalg_lu_solve"}, scan_pivots, swap_nothing},
-    {"lu_unpack", {"lu_unpack"}, scan_pivots, swap_nothing},
+    {.op = "lu_solve",
+     .aten_ops = {"linalg_lu_solve"},
+     .scan = scan_pivots,
+     .sanitize = swap_nothing,
+     .is_checked_by_stock = true},
+    {.op = "lu_unpack",
+     .aten_ops = {"lu_unpack"},
+     .scan = scan_pivots,
+     .sanitize = swap_nothing,
+     .is_checked_by_stock = true},
 });
 
 }  // namespace safeops::guard::pivots

@@ -47,7 +47,7 @@ struct Parameter {
 };
 
 template <Parameter (*kOf)(Call&)>
-Rule sampler_rule(Text op, std::vector<std::string> aten_ops) {
+Rule sampler_rule(Text op, std::vector<std::string> aten_ops, std::vector<std::string> reads) {
   const Step scan = [](Call& call) {
     const Parameter parameter = kOf(call);
     check_interval(call, parameter.name, call.tensor(parameter.aten_name), parameter.highest, parameter.complaint);
@@ -57,7 +57,12 @@ Rule sampler_rule(Text op, std::vector<std::string> aten_ops) {
     const Tensor values = call.tensor(parameter.aten_name);
     call[parameter.aten_name] = replaced(values, is_outside_interval(values, parameter.highest), 0);
   };
-  return {std::move(op), std::move(aten_ops), scan, sanitize};
+  return {.op = std::move(op),
+          .aten_ops = std::move(aten_ops),
+          .scan = scan,
+          .sanitize = sanitize,
+          .reads = std::move(reads),
+          .is_checked_by_stock = true};
 }
 
 Parameter probability(Call& call) {
@@ -76,12 +81,25 @@ void scan_condition(Call& call) {
 }
 
 const bool kAdded = add_rules({
-    {"multinomial", {"multinomial"}, scan_weights, drop_bad_weights},
-    sampler_rule<probability>("bernoulli", {"bernoulli.", "bernoulli.out", "bernoulli.Tensor", "bernoulli_.Tensor"}),
-    sampler_rule<rate>("poisson", {"poisson"}),
-    sampler_rule<deviation>("normal", {"normal.float_Tensor", "normal.float_Tensor_out", "normal.Tensor_Tensor",
-                                       "normal.Tensor_Tensor_out"}),
-    {"_assert_async", {"_assert_async"}, scan_condition, [](Call& call) { call.finish({}); }},
+    {.op = "multinomial",
+     .aten_ops = {"multinomial"},
+     .scan = scan_weights,
+     .sanitize = drop_bad_weights,
+     .reads = {"self"},
+     .is_checked_by_stock = true},
+    sampler_rule<probability>("bernoulli", {"bernoulli.", "bernoulli.out", "bernoulli.Tensor", "bernoulli_.Tensor"},
+                              {"self", "p"}),
+    sampler_rule<rate>("poisson", {"poisson"}, {"self"}),
+    sampler_rule<deviation>(
+        "normal",
+        {"normal.float_Tensor", "normal.float_Tensor_out", "normal.Tensor_Tensor", "normal.Tensor_Tensor_out"},
+        {"std"}),
+    {.op = "_assert_async",
+     .aten_ops = {"_assert_async"},
+     .scan = scan_condition,
+     .sanitize = [](Call& call) { call.finish({}); },
+     .reads = {"self"},
+     .is_checked_by_stock = true},
 });
 
 }  // namespace safeops::guard::samplers

@@ -123,11 +123,31 @@ void fit_mask(Call& call) {
 }
 
 const bool kAdded = add_rules({
-    {"repeat_interleave", {"repeat_interleave.Tensor"}, scan_repeats, fit_repeats},
-    {"segment_reduce", {"segment_reduce", "_segment_reduce_backward"}, scan_segments, fit_segments},
-    {"_grouped_mm", {"_grouped_mm"}, scan_groups, fit_groups},
-    {"_scaled_grouped_mm", {"_scaled_grouped_mm", "_scaled_grouped_mm_v2"}, scan_groups, fit_groups},
-    {"masked_scatter", {"masked_scatter", "masked_scatter_", "masked_scatter_backward"}, scan_mask, fit_mask},
+    {.op = "repeat_interleave",
+     .aten_ops = {"repeat_interleave.Tensor"},
+     .scan = scan_repeats,
+     .sanitize = fit_repeats,
+     .is_checked_by_stock = true},
+    {.op = "segment_reduce",
+     .aten_ops = {"segment_reduce", "_segment_reduce_backward"},
+     .scan = scan_segments,
+     .sanitize = fit_segments,
+     .is_checked_by_stock = true},
+    {.op = "_grouped_mm",
+     .aten_ops = {"_grouped_mm"},
+     .scan = scan_groups,
+     .sanitize = fit_groups,
+     .reads = {"self", "mat2"}},
+    {.op = "_scaled_grouped_mm",
+     .aten_ops = {"_scaled_grouped_mm", "_scaled_grouped_mm_v2"},
+     .scan = scan_groups,
+     .sanitize = fit_groups,
+     .reads = {"self", "mat2"}},
+    {.op = "masked_scatter",
+     .aten_ops = {"masked_scatter", "masked_scatter_", "masked_scatter_backward"},
+     .scan = scan_mask,
+     .sanitize = fit_mask,
+     .is_checked_by_stock = true},
 });
 
 }  // namespace safeops::guard::segments

@@ -132,10 +132,11 @@ const bool kAdded = add_rules({
     operand_rule("bmm", {"bmm"}),
     operand_rule("sampled_addmm", {"sparse_sampled_addmm"}),
     // Past a fault the tensor is built all the same, and the ops above check it again.
-    {"sparse_compressed_tensor",
-     {"_validate_compressed_sparse_indices"},
-     scan_invariants,
-     [](Call& call) { call.finish({}); }},
+    {.op = "sparse_compressed_tensor",
+     .aten_ops = {"_validate_compressed_sparse_indices"},
+     .scan = scan_invariants,
+     .sanitize = [](Call& call) { call.finish({}); },
+     .is_checked_by_stock = true},
 });
 
 }  // namespace safeops::guard::sparse_tensors

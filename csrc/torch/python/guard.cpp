@@ -22,7 +22,9 @@ py::list describe_overloads() {
     described.append(py::dict(
         py::arg("name") = c10::toString(each.op.operator_name()), py::arg("op") = each.rule.op.view(),
         py::arg("is_lookup") = each.rule.is_lookup, py::arg("can_sanitize") = each.rule.sanitize != nullptr,
-        py::arg("can_compute") = each.rule.compute != nullptr, py::arg("is_for_sparse") = each.rule.is_for_sparse));
+        py::arg("can_compute") = each.rule.compute != nullptr, py::arg("is_for_sparse") = each.rule.is_for_sparse,
+        py::arg("reads") = py::tuple(py::cast(each.rule.reads)),
+        py::arg("is_checked_by_stock") = each.rule.is_checked_by_stock));
   }
   return described;
 }
