@@ -16,7 +16,7 @@ namespace safeops::guard {
 namespace {
 
 // Stands for a value that is in order. As a double it is a NaN that no arithmetic makes.
-constexpr int64_t kNoOffence = 0x7FF5'AFE0'95AF'E095;
+constexpr int64_t kNoFault = 0x7FF5'AFE0'95AF'E095;
 
 // Whether there is anything to launch: a rerun only needs to know that it must sanitize.
 bool must_report(Call& call, const Tensor& codes, const IndexRule& rule) {
@@ -35,7 +35,7 @@ void scan_codes(Call& call, const Text& name, const Tensor& codes, const IndexRu
 void scan_offenders(Call& call, const Text& name, const Tensor& is_bad, const Tensor& values,
                     const std::string& operands) {
   const Tensor codes = values.is_floating_point() ? values.to(at::kDouble).view(at::kLong) : values.to(at::kLong);
-  scan_codes(call, name, at::where(is_bad, codes, kNoOffence), {0, kNoOffence, true}, [&] { return operands; });
+  scan_codes(call, name, at::where(is_bad, codes, kNoFault), {0, kNoFault, true}, [&] { return operands; });
 }
 
 std::string bad_values(const Text& name, const Tensor& values, int bits, std::string_view complaint) {

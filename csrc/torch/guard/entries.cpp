@@ -71,7 +71,7 @@ class Entry final : public c10::OperatorKernel {
     if (runtime::interception().is_on) return false;
     // Only the boxed call can ask whether its device is capturing a graph.
     if (key_ != Key::AutogradCPU || overload_.is_composite || !has_plain_keys(keys)) return true;
-    return runtime::is_simulating() || Policy(overload_.rule, false).stands_in();
+    return runtime::is_simulating() || Policy(overload_.rule, false).replaces_stock();
   }
 
   const c10::OperatorHandle& op() const { return overload_.op; }

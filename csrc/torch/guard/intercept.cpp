@@ -68,7 +68,7 @@ void run_hidden(Step step, Call& call) {
   accepts(step, call);
 }
 
-bool stand_in(Call& call) {
+bool replace_stock(Call& call) {
   const Rule& rule = call.overload.rule;
   if (rule.compute) return accepts(rule.compute, call);
   if (!rule.sanitize) return false;
@@ -76,9 +76,9 @@ bool stand_in(Call& call) {
   return !call.may_be_bad || accepts(rule.sanitize, call);
 }
 
-void check_and_run(Call& call, bool stands_in) {
+void check_and_run(Call& call, bool replaces_stock) {
   const Intercepting intercepting;
-  if (!stands_in || !stand_in(call)) {
+  if (!replaces_stock || !replace_stock(call)) {
     runtime::interception().must_raise = true;  // stock cannot go on past a fault
     call.check.is_rerun = false;
     scan(call);
@@ -156,9 +156,10 @@ void intercept_above_autograd(Call& call) {
   policy.apply_to(call);
   const bool in_transform = c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerBackMode) ||
                             c10::impl::tls_is_dispatch_key_included(Key::FuncTorchDynamicLayerFrontMode);
-  if (are_real && rule.is_transparent) return check_and_run(call, in_transform || policy.stands_in() || is_exact(call));
+  if (are_real && rule.is_transparent)
+    return check_and_run(call, in_transform || policy.replaces_stock() || is_exact(call));
   if (!are_real || in_transform) return leave_to_stock_autograd(call, policy);
-  if (!policy.stands_in()) return call.overload.is_composite ? check_and_run(call, false) : call.run_stock();
+  if (!policy.replaces_stock()) return call.overload.is_composite ? check_and_run(call, false) : call.run_stock();
   // A recomputation must save what the first run did, whatever the options are by then.
   saved_tensors_are_hooked() ? leave_to_stock_autograd(call, policy) : check_and_run(call, true);
 }
@@ -170,7 +171,7 @@ void intercept_beneath_autograd(Call& call) {
   const auto is_special = [](const Tensor& tensor) { return !has_plain_keys(tensor.key_set()); };
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const auto is_not_dense = [](const Tensor& tensor) { return tensor.is_sparse() || tensor.is_quantized(); };
-  if (!policy.stands_in()) return check_and_run(call, is_exact(call) && !any_tensor(call, is_special));
+  if (!policy.replaces_stock()) return check_and_run(call, is_exact(call) && !any_tensor(call, is_special));
   check_and_run(call, !call.overload.rule.scans_any_table || !any_tensor(call, is_not_dense));
 }
 

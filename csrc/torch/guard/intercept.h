@@ -16,7 +16,7 @@ struct Policy {
   bool is_rerun = false;
   runtime::Options options;
 
-  bool stands_in() const { return goes_on || checks_values; }
+  bool replaces_stock() const { return goes_on || checks_values; }
   void apply_to(Call& call) const;
 };
 
