@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import itertools
-import os
 import sys
+
+from safeops._faults import saving
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
@@ -41,11 +42,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     return parser, run
 
 
-def _folder(text: str) -> str:
-    """Absolute, since a child may start elsewhere."""
-    if not text:
-        raise argparse.ArgumentTypeError("name a folder")
-    return os.path.abspath(os.path.expanduser(text))
+def _folder(text: str) -> str | None:
+    try:
+        return saving.validated(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("name a folder") from None
 
 
 def main() -> None:

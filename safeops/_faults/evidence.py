@@ -14,7 +14,7 @@ from safeops._faults.errors import NonFiniteError
 from safeops._faults.finding import Finding, Pattern
 
 MOST_POSITIONS = 32
-MOST_ELEMENTS = 1 << 24  # of an argument that is read, without those that expanding it added
+_MOST_ELEMENTS = 1 << 24  # of an argument that is read, without those that expanding it added
 _MOST_TO_SORT = 1 << 16
 _SMALLEST_IMAGE = 8
 
@@ -75,26 +75,31 @@ def offenders_in(values: Tensor, valid: range | None, ignore_index: int | None, 
     return values.isnan() if cmath.isnan(value) else values == value
 
 
-def exact_offenders(finding: Finding, values: Tensor, total: int) -> Tensor | None:
-    """None unless they are the ones that the kernel counted: it may have read only a part, or some twice."""
+def read_offenders(finding: Finding, argument: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The argument's values, unexpanded and readable, and which of them are the offenders.
+
+    None if it is too large, or they are not the ones that the kernel counted: it may have read a part, or some twice.
+    """
+    if (stored := unexpanded(argument)).numel() > _MOST_ELEMENTS:
+        return None
+    values = readable(stored)
     is_bad = offenders_in(values, finding.valid, finding.ignore_index, finding.value)
     for candidate in (is_bad, *([~values.isfinite()] if finding.kind is NonFiniteError else [])):
-        if int(candidate.sum()) * total == finding.count * values.numel():
-            return candidate
+        if int(candidate.sum()) * argument.numel() == finding.count * values.numel():
+            return values, candidate
     return None
 
 
 def with_facts(finding: Finding, argument: Tensor) -> Finding:
     if finding.count == finding.total == argument.numel() and argument.numel() > _MOST_TO_SORT:
         return finding._replace(positions=_first_positions(torch.tensor(True), argument.shape))
-    if (stored := unexpanded(argument)).numel() > MOST_ELEMENTS:
+    if (read := read_offenders(finding, argument)) is None:
         return finding
-    values = readable(stored)
-    is_bad = exact_offenders(finding, values, argument.numel())
-    if is_bad is None or (positions := _first_positions(is_bad, argument.shape))[0] != finding.position:
+    values, is_bad = read
+    if (positions := _first_positions(is_bad, argument.shape))[0] != finding.position:
         return finding
     layout, pattern = _layout(is_bad.squeeze())
-    finding, notes, times = finding._replace(positions=positions), [], argument.numel() // stored.numel()
+    finding, notes, times = finding._replace(positions=positions), [], argument.numel() // values.numel()
     if finding.valid is not None:
         is_valid = ~is_bad if finding.ignore_index is None else ~is_bad & (values != finding.ignore_index)
         if (valid := values.masked_select(is_valid)).numel():

@@ -6,12 +6,12 @@ Operands are a list of the name of an explainer and its fields, or an object for
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from safeops._faults.fault import Fault
-from safeops._faults.finding import Finding, Site
+from safeops._faults.finding import Site
 from safeops._faults.indexing import Indexing
 from safeops._faults.pending_faults import Destination
 from safeops._faults.place import Place
@@ -27,12 +27,6 @@ class RawFault(NamedTuple):
     highest: int
     sequence_number: int
     repeats: int
-
-
-class Explainer(Protocol):
-    """An op's account of one launch."""
-
-    def explain(self, raw: RawFault) -> Finding: ...
 
 
 # A RawFault's fields, the destination, the site and the operands.

@@ -87,11 +87,9 @@ def is_not_finite(values: Tensor) -> Tensor:
 
 
 def _by_content(finding: Finding, argument: Tensor) -> _Query | None:
-    if (stored := evidence.unexpanded(argument)).numel() > evidence.MOST_ELEMENTS:
+    if (read := evidence.read_offenders(finding, argument)) is None:
         return None
-    values = evidence.readable(stored).flatten()
-    if (offenders := evidence.exact_offenders(finding, values, argument.numel())) is None:
-        return None
+    values, offenders = map(Tensor.flatten, read)
     # Labels are often copied from the ids, and then masked.
     is_free = values.isnan() if finding.ignore_index is None else values == finding.ignore_index
 

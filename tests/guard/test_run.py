@@ -95,6 +95,11 @@ def test_it_needs_a_program():
     assert (result.returncode, "name a script" in result.stderr) == (2, True)
 
 
+def test_an_empty_folder_name_is_refused():
+    result = run_python("-m", "safeops", "run", "--save-to", "", "train.py")
+    assert (result.returncode, "--save-to: name a folder" in result.stderr) == (2, True)
+
+
 def test_a_command_on_the_path(script, tmp_path, monkeypatch):
     script(f'#!/bin/sh\necho "$1"\nexec "{sys.executable}" -c "import torch; {BAD_CALL}"\n', "train").chmod(0o755)
     (tmp_path / "project" / "train").mkdir(parents=True)  # a folder of the same name is no program
