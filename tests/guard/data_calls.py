@@ -166,6 +166,19 @@ def _sampler(name, argument, value, draw):
     return DataCall(name, drawn(draw), (3,), good, [0.5, value, 1.0], fault, [0.5, 0.0, 1.0], None, None, False)
 
 
+def _probabilities(argument, pair):
+    def call(x, data):
+        return F.binary_cross_entropy(*pair(x.sigmoid(), data), reduction="none")
+
+    def past(x):
+        return call(x, x.new_tensor([0.5, 0.25])) * x.new_tensor([1, 0])
+
+    fault = ("binary_cross_entropy", argument, (1,), 1.5)
+    # With a bad input `x` is the target. Under saved-tensor hooks, stock's formula gives it a NaN gradient there.
+    name, has_gradient = f"binary_cross_entropy-{argument}", argument == "target"
+    return DataCall(name, call, (2,), [0.5, 0.25], [0.5, 1.5], fault, past=past, has_gradient=has_gradient)
+
+
 def _dense(x):
     return torch.arange(6.0, device=x.device)
 
@@ -221,6 +234,9 @@ DATA_CALLS = [
         "multilabel", label_lists, (2, 3), [[2, 0, -1], [1, -1, 0]], [[2, 7, 0], [1, -1, 0]],
         ("multilabel_margin_loss", "target", (0, 1), 7), [[2, -1, 0], [1, -1, 0]],
     ),
+    _probabilities("input", lambda other, data: (data, other)),
+    _probabilities("target", lambda other, data: (other, data)),
+    _sampler("multinomial-negative", "input", -2.0, lambda x, weights: torch.multinomial(weights, 20, True)),
     _sampler("bernoulli", "input", 1.5, lambda x, p: torch.bernoulli(p)),
     _sampler("bernoulli-in-place", "p", NAN, lambda x, p: x.clone().bernoulli_(p)),
     _sampler("bernoulli-out", "input", -0.5, lambda x, p: torch.bernoulli(p, out=x.new_empty(0))),

@@ -32,7 +32,7 @@ struct Rule {
   // For a derivative that divides by what it gathers: the index, shaped to broadcast to the source.
   Tensor (*index_of_terms)(Call&) = nullptr;
   bool is_lookup = false;        // `finite="auto"` checks its values
-  bool is_transparent = false;   // `compute` saves for backward what stock does, and works inside transforms
+  bool is_transparent = false;   // its steps save for backward what stock does, and work inside transforms
   bool is_for_sparse = false;    // dense calls are none of its business
   bool scans_any_table = false;  // a sparse or quantized one too, whose fault is always raised
   // The floating-point arguments whose values or strides `scan` reads. Compiled code gives it only the others' shapes.
