@@ -9,12 +9,12 @@ SEED ?= 0
 CUDA ?= 12.6 12.8 13.0 cpu
 
 # Two architectures keep development builds short. Wheels take the full list.
-build demo test test-all test-wheel compat soak: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
+build demo test test-quick test-all test-wheel compat soak: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0+PTX
 
 # The tests need a CUDA toolkit, though no GPU. Where there is none, they get NVIDIA's from PyPI.
 ifeq ($(CUDA_HOME)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),)
 TOOLKIT := .venv/toolkit/nvidia/cu13
-test test-all simulator test-wheel compat soak mutants: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
+test test-quick test-all simulator test-wheel compat soak mutants: export CUDA_HOME := $(CURDIR)/$(TOOLKIT)
 endif
 
 .PHONY: build demo cpu-kernels simulator sanitized test test-all soak mutants test-wheel compat wheels benchmark lint format clean
@@ -41,6 +41,10 @@ sanitized: .venv/.installed
 
 test: simulator
 	$(PYTEST) -m "not slow"
+
+.PHONY: test-quick
+test-quick: simulator
+	$(PYTEST) -m "not slow" $$(cat tests/quick.txt)
 
 test-all: simulator .venv-cuda/.installed
 	$(BIN)/pip install -q torch-geometric
