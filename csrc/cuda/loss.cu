@@ -78,7 +78,8 @@ __global__ __launch_bounds__(kThreads, 2) void loss_kernel(const __grid_constant
       const Wide<T> weight = widen(weights[slot]), term = counts ? -weight * widen(picked[slot]) : 0;
       bad_label |= loss.rule.offends(labels[slot]);
       own.merge({term, weight, static_cast<Wide<T>>(counts)});
-      if (loss.sanitized) store_whole(loss.sanitized + 8 * item, counts ? labels[slot] : loss.rule.skipped);
+      const int64_t sanitized = counts ? labels[slot] : loss.rule.skipped;  // as a reference, it would need a stack
+      if (loss.sanitized) store_whole(loss.sanitized + 8 * item, sanitized);
       if (loss.kind != Loss::kEach) continue;
       seen |= loss.finite.marks(narrow<T>(term));
       store_whole(loss.out + item * sizeof(T), narrow<T>(term));

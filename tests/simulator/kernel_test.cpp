@@ -397,7 +397,7 @@ void test_refusals() {
   }
   EXPECT(refuses("must not be expanded", bags({{3, 4}, {1, 0}}, rows, pair)));
   EXPECT(refuses("contiguous vector", bags(table, rows, {{2}, {2}, 8})));
-  EXPECT(refuses("a sum or a maximum", bags(table, rows, pair, Action::kMin)));
+  EXPECT(refuses("a sum or an extreme", bags(table, rows, pair, Action::kProduct)));
   EXPECT(refuses("one scale", bags(table, rows, pair, Action::kSum, {{5}, {0}})));
 
   const Layout grid{{2, 3}, {3, 1}, 8};
