@@ -155,7 +155,7 @@ def test_the_table_of_launches(run, tmp_path):
 @pytest.fixture
 def docs(tmp_path, monkeypatch):
     monkeypatch.setattr(publishing, "DOCS", shutil.copytree(ROOT / "docs", tmp_path / "docs"))
-    return lambda: {path.name: path.read_bytes() for path in publishing.DOCS.iterdir()}
+    return lambda: {path.name: path.read_bytes() for path in publishing.DOCS.glob("*.*")}
 
 
 @pytest.fixture
@@ -226,7 +226,7 @@ def test_every_op_has_a_tiny_call(run, tmp_path):
         return {row["op"] for row in report["tiny"] if (row["mode"], row["phase"]) == (mode, phase)}
 
     ops = {name for name in safeops.__all__ if "finite" in getattr(getattr(safeops, name), "__annotations__", ())}
-    ops = ops - {"convert"} | {*STOCK_NAMES, "check_finite", "check_range"}
+    ops = ops - {"convert", "configure", "options", "guard", "enable"} | {*STOCK_NAMES, "check_finite", "check_range"}
     modules, no_gradient = {"nn.Embedding", "nn.EmbeddingBag"}, {"one_hot", "check_finite", "check_range"}
     for mode in ("raise", "defer", "warn"):
         assert timed(mode, "forward") == timed(mode, "backward") | no_gradient == {*ops, *modules, "torch_scatter"}
