@@ -58,6 +58,14 @@ Slot slot_for_one_launch(const Stream& stream, const Launch& launch, const Desti
   return slot;
 }
 
+struct ScopesLaunch {
+  uint64_t scope = 0;  // that has lent it a slot
+
+  ~ScopesLaunch() {
+    if (scope != 0) end_launch(scope);
+  }
+};
+
 void launch_on_gpu(Job& job, const Launch& launch, Destination destination, const Stream& stream) {
   const Gpu& gpu = *accelerator().gpu;
   if (unawaited && (unawaited->stream.device != stream.device || unawaited->stream.handle != stream.handle)) {
@@ -72,12 +80,14 @@ void launch_on_gpu(Job& job, const Launch& launch, Destination destination, cons
 
   Slot slot;
   bool waits_now = false;
+  ScopesLaunch of_scope;
   if (checks ? is_raised : unawaited && launch.is_in_place) {
     slot = borrowed_slot(stream, launch);
   } else if (checks) {
     const std::optional<Slot> own =
         assign_slot(destination, describe(launch.site, job.problem.rule.size), launch.operands(), is_captured);
     waits_now = !own;
+    if (own) of_scope.scope = destination.scope;
     slot = own ? *own : slot_for_one_launch(stream, launch, destination);
   }
   slot.sequence_number = next_sequence_number();  // a call site's slot serves many launches
@@ -167,6 +177,7 @@ bool is_any_device_flagged() { return !accelerator().gpu->deferring_devices(true
 
 bool drain(bool only_flagged, std::vector<Report>& reports) {
   const Gpu& gpu = *accelerator().gpu;
+  const uint64_t number = begin_drain();
   bool is_capturing = false;
   for (const int device : gpu.deferring_devices(false)) {
     on_device(device, [&](const Stream& stream) { is_capturing |= gpu.is_capturing(stream); });
@@ -178,6 +189,7 @@ bool drain(bool only_flagged, std::vector<Report>& reports) {
       for (const Fault& fault : gpu.drain(stream)) reports.push_back(identify(fault, reader.get()));
     });
   }
+  if (!only_flagged) end_drain(number);
   return true;
 }
 

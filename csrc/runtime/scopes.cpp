@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/host.h"
+#include "runtime/slots.h"
 
 namespace safeops::runtime {
 
@@ -21,6 +21,7 @@ void count(const Scope& scope, int change) {
 }  // namespace
 
 void open(Scope& scope) {
+  lend_slots(scope.id);
   if (!scope.is_open.exchange(true)) count(scope, 1);
 }
 

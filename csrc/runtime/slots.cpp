@@ -30,31 +30,34 @@ class SlotTable {
   explicit SlotTable(const SlotLimits& limits) : limits_(limits) {}
 
   std::optional<Slot> assign(const Destination& destination, std::string key, size_t site_end, bool is_captured) {
-    auto& index = is_captured ? captured_index_ : recent_index_;
-    std::list<Context>& contexts = is_captured ? captured_ : recent_;
-    if (const auto known = index.find(key); known != index.end()) {
-      contexts.splice(contexts.begin(), contexts, known->second);
-      return known->second->slot;
-    }
-    // A graph counts its replays in its slot, so it shares that with no other launch.
-    const int number = number_for(is_captured ? key : key.substr(0, site_end), destination);
-    if (number < kSharedSlots && destination.scope != 0) return std::nullopt;
-    if (!is_captured && recent_.size() >= limits_.contexts) forget(std::prev(recent_.end()));
-    const Slot slot{is_captured ? Slot::kCaptured : Slot::kDeferred, number, ++serial_ << kSlotBits | number};
-    latest_[number] = {key.substr(0, site_end), destination, slot};
-    contexts.push_front({std::move(key), destination, slot});
-    index.emplace(contexts.front().key, contexts.begin());
-    if (destination.scope != 0) loans_[destination.scope].contexts.insert(contexts.front().key);
+    if (destination.scope == 0) return slot_for(destination, std::move(key), site_end, is_captured);
+    const auto loan = loans_.find(destination.scope);
+    if (loan == loans_.end() || released_.count(destination.scope) > 0) return std::nullopt;
+    const std::optional<Slot> slot = slot_for(destination, std::move(key), site_end, is_captured);
+    loan->second.launching += slot.has_value();
     return slot;
   }
 
+  void lend(uint64_t scope) { loans_.try_emplace(scope); }
+
   void release(uint64_t scope) {
+    if (loans_.count(scope) > 0 && !take_back(scope)) released_.insert(scope);
+  }
+
+  void end_launch(uint64_t scope) {
     const auto loan = loans_.find(scope);
     if (loan == loans_.end()) return;
-    const auto& keys = loan->second.contexts;
-    while (!keys.empty()) forget(recent_index_.at(*keys.begin()));
-    for (const auto& [owner, number] : loan->second.numbers) returned_.push_back(number);
-    loans_.erase(loan);
+    --loan->second.launching;
+    loan->second.drain_needed = drains_begun_ + 1;
+  }
+
+  uint64_t begin_drain() { return ++drains_begun_; }
+
+  void end_drain(uint64_t drain) {
+    last_drain_ = std::max(last_drain_, drain);
+    for (auto scope = released_.begin(); scope != released_.end();) {
+      scope = take_back(*scope) ? released_.erase(scope) : std::next(scope);
+    }
   }
 
   Report identify(const Fault& fault, const Scope* reader) {
@@ -70,6 +73,7 @@ class SlotTable {
   }
 
   size_t size() const { return recent_.size(); }
+  size_t scopes() const { return loans_.size(); }
   bool has_graphs() const { return !captured_.empty(); }
 
  private:
@@ -77,11 +81,42 @@ class SlotTable {
   struct Loan {
     std::unordered_map<std::string, int> numbers;
     std::unordered_set<std::string_view> contexts;
+    int launching = 0;          // threads that have one of its slots, and have yet to enqueue
+    uint64_t drain_needed = 0;  // the first that covers its launches
   };
+
+  std::optional<Slot> slot_for(const Destination& destination, std::string key, size_t site_end, bool is_captured) {
+    auto& index = is_captured ? captured_index_ : recent_index_;
+    std::list<Context>& contexts = is_captured ? captured_ : recent_;
+    if (const auto known = index.find(key); known != index.end()) {
+      contexts.splice(contexts.begin(), contexts, known->second);
+      return known->second->slot;
+    }
+    // A graph counts its replays in its slot, so it shares that with no other launch.
+    const int number = number_for(is_captured ? key : key.substr(0, site_end), destination);
+    if (number < kSharedSlots && destination.scope != 0) return std::nullopt;
+    if (!is_captured && recent_.size() >= limits_.contexts) forget(std::prev(recent_.end()));
+    const Slot slot{is_captured ? Slot::kCaptured : Slot::kDeferred, number, ++serial_ << kSlotBits | number};
+    latest_[number] = {key.substr(0, site_end), destination, slot};
+    contexts.push_front({std::move(key), destination, slot});
+    index.emplace(contexts.front().key, contexts.begin());
+    if (destination.scope != 0) loans_.at(destination.scope).contexts.insert(contexts.front().key);
+    return slot;
+  }
+
+  // False while one of its slots may yet hold a fault.
+  bool take_back(uint64_t scope) {
+    const Loan& loan = loans_.at(scope);
+    if (loan.launching > 0 || loan.drain_needed > last_drain_) return false;
+    while (!loan.contexts.empty()) forget(recent_index_.at(*loan.contexts.begin()));
+    for (const auto& [owner, number] : loan.numbers) returned_.push_back(number);
+    loans_.erase(scope);
+    return true;
+  }
 
   int number_for(const std::string& owner, const Destination& destination) {
     const bool is_lent = destination.scope != 0;
-    auto& numbers = is_lent ? loans_[destination.scope].numbers : numbers_;
+    auto& numbers = is_lent ? loans_.at(destination.scope).numbers : numbers_;
     if (const auto known = numbers.find(owner); known != numbers.end()) return known->second;
     if (is_lent && !returned_.empty()) {
       const int number = numbers[owner] = returned_.front();
@@ -108,6 +143,8 @@ class SlotTable {
   std::unordered_map<std::string, int> numbers_;
   std::unordered_map<int, Context> latest_;   // by slot, without operands
   std::unordered_map<uint64_t, Loan> loans_;  // by scope
+  std::unordered_set<uint64_t> released_;     // scopes whose loans wait for a drain
+  uint64_t drains_begun_ = 0, last_drain_ = 0;
   std::deque<int> returned_;
   int lent_ = 0;  // slots that scopes hold or have returned
 };
@@ -135,9 +172,29 @@ Report identify(const Fault& fault, const Scope* reader) {
   return table.identify(fault, reader);
 }
 
+void lend_slots(uint64_t scope) {
+  const std::lock_guard lock(fork_safe_mutex<SlotTable>());
+  table.lend(scope);
+}
+
 void release_slots(uint64_t scope) {
   const std::lock_guard lock(fork_safe_mutex<SlotTable>());
   table.release(scope);
+}
+
+void end_launch(uint64_t scope) {
+  const std::lock_guard lock(fork_safe_mutex<SlotTable>());
+  table.end_launch(scope);
+}
+
+uint64_t begin_drain() {
+  const std::lock_guard lock(fork_safe_mutex<SlotTable>());
+  return table.begin_drain();
+}
+
+void end_drain(uint64_t drain) {
+  const std::lock_guard lock(fork_safe_mutex<SlotTable>());
+  table.end_drain(drain);
 }
 
 void reset_slots(const SlotLimits& limits) {
@@ -149,6 +206,11 @@ void reset_slots(const SlotLimits& limits) {
 size_t remembered_contexts() {
   const std::lock_guard lock(fork_safe_mutex<SlotTable>());
   return table.size();
+}
+
+size_t remembered_scopes() {
+  const std::lock_guard lock(fork_safe_mutex<SlotTable>());
+  return table.scopes();
 }
 
 bool has_graphs() {

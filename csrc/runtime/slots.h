@@ -21,12 +21,21 @@ std::optional<Slot> assign_slot(const Destination& destination, const std::strin
                                 bool is_captured);
 // `fault` was read from a slot that assign_slot gave.
 Report identify(const Fault& fault, const Scope* reader);
-// Once the scope has closed, and its faults have been read.
+
+// A scope gets slots only between these two calls. Another thread may launch for it even as it closes, so its slots go
+// to the next scope only once a drain has covered each of its launches.
+void lend_slots(uint64_t scope);
 SAFEOPS_API void release_slots(uint64_t scope);
+// The launch for which assign_slot gave this scope a slot is on its stream, or has failed.
+void end_launch(uint64_t scope);
+// Around a drain of every device. The second takes what the first returned, and is not called if the drain fails.
+uint64_t begin_drain();
+void end_drain(uint64_t drain);
 
 // Forgets every launch, as a forked child must.
 SAFEOPS_API void reset_slots(const SlotLimits& limits);
 SAFEOPS_API size_t remembered_contexts();
+SAFEOPS_API size_t remembered_scopes();
 SAFEOPS_API bool has_graphs();
 
 // Whether a launch that an optimizer step must wait for may be in flight. A graph's replay always may.

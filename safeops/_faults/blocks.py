@@ -140,11 +140,12 @@ def scoped(has_owner: bool, checks: bool = False, **settings: Any) -> Iterator[N
 
 def _close(scope: scopes.Scope) -> None:
     try:
-        is_read = deferred.settle()
+        deferred.settle()
     finally:
-        scope.close()
-    if is_read:
-        library.release_slots(scope.id)
+        try:
+            scope.close()
+        finally:
+            library.release_slots(scope.id)
 
 
 def check() -> None:

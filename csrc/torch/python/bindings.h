@@ -6,6 +6,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "runtime/launch.h"
+#include "torch/python/gil.h"
 
 namespace safeops::python {
 

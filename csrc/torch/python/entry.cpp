@@ -118,7 +118,7 @@ class Entry {
       return PyObject_Vectorcall(otherwise_.ptr(), values.data(), values.size(), nullptr);
     }
     {
-      const py::gil_scoped_release released;
+      const WithoutGil released;
       (has_out ? *op_with_out_ : op_).callBoxed(stack);
     }
     if (stack.empty()) Py_RETURN_NONE;

@@ -20,9 +20,9 @@ namespace {
 
 template <class Body>
 auto with_gil(const Body& body) {
-  const py::gil_scoped_acquire gil;
+  const WithGil gil;
   try {
-    return body();
+    return parking_at_exit(body);
   } catch (py::error_already_set& error) {
     error.restore();
   }
@@ -89,7 +89,7 @@ bool drain(bool only_flagged, py::list into) {
   std::exception_ptr failure;
   bool is_done = false;
   {
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     try {
       is_done = runtime::drain(only_flagged, reports);
     } catch (const std::exception&) {
@@ -140,6 +140,7 @@ void bind_host(py::module_& module) {
   module.def("may_hold_deferred_faults", &runtime::may_hold_deferred_faults);
   module.def("set_may_hold_deferred_faults", &runtime::set_may_hold_deferred_faults);
   module.def("remembered_contexts", &runtime::remembered_contexts);
+  module.def("remembered_scopes", &runtime::remembered_scopes);
   const runtime::SlotLimits limits;
   module.def(
       "reset_slots",
@@ -207,7 +208,7 @@ void quoting_stock(const std::string& op, c10::function_ref<void()> intercept, c
       thrown.restore();
       const py::error_already_set caught;
       if (caught.trace()) PyException_SetTraceback(caught.value().ptr(), caught.trace().ptr());
-      const py::cpp_function run_stock([&] { stock(); }, py::call_guard<py::gil_scoped_release>());
+      const py::cpp_function run_stock([&] { stock(); }, py::call_guard<python::WithoutGil>());
       const py::object quoted = py::module_::import("safeops._guard.stock_errors").attr("quoted");
       const py::object error = quoted(caught.value(), op, run_stock);
       PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
@@ -217,7 +218,7 @@ void quoting_stock(const std::string& op, c10::function_ref<void()> intercept, c
 }
 
 void throw_assertion_error(const std::string& message) {
-  const pybind11::gil_scoped_acquire gil;
+  const python::WithGil gil;
   PyErr_SetString(PyExc_AssertionError, message.c_str());
   python::throw_current_exception();
 }

@@ -28,7 +28,7 @@ using ops::CheckConfig;
 template <class Result, class... Parameters>
 void def_call(py::module_& module, const char* name, Result (*function)(Parameters...)) {
   module.def(name, [function](Parameters... arguments) {
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     if constexpr (std::is_void_v<Result>) {
       runtime::with_one_wait([&] { function(arguments...); });
     } else {

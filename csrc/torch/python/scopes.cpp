@@ -27,7 +27,7 @@ ScopePtr scope_in_context() {
   const PyThreadState* const thread = Py_IsInitialized() ? PyGILState_GetThisThreadState() : nullptr;
   if (thread == nullptr || thread->context == nullptr) return nullptr;
   if (known_scope.thread != thread->id || known_scope.switches != thread->context_ver) {
-    const py::gil_scoped_acquire gil;
+    const WithGil gil;
     PyObject* found = nullptr;
     if (PyContextVar_Get(scope_variable, Py_None, &found) < 0) throw py::error_already_set();
     const auto value = py::reinterpret_steal<py::object>(found);

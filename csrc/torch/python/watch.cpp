@@ -86,7 +86,7 @@ std::vector<ValuePtr> record_step(const std::string& op, const std::vector<Tenso
 }  // namespace
 
 void bind_watch(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  const py::call_guard<WithoutGil> without_gil;
   py::class_<Value, ValuePtr>(module, "Value", py::module_local())
       .def("is_clean", &Value::is_clean)
       .def("is_resolved", [](const Value& value) { return value.is_resolved.load(); })
@@ -134,10 +134,11 @@ bool knows_this_thread() { return Py_IsInitialized() && PyGILState_GetThisThread
 Text place_of_watched_call() {
   namespace py = pybind11;
   if (!knows_this_thread()) return {};
-  const py::gil_scoped_acquire gil;
+  const python::WithGil gil;
   if (PyEval_GetFrame() == nullptr) return {};
   try {
-    return python::locate_with_cache(python::watched_place, python::watched_module_call, {}, -1);
+    return python::parking_at_exit(
+        [] { return python::locate_with_cache(python::watched_place, python::watched_module_call, {}, -1); });
   } catch (py::error_already_set& error) {
     error.matches(PyExc_KeyboardInterrupt) ? PyErr_SetInterrupt() : error.discard_as_unraisable("safeops.watch");
   }

@@ -1,5 +1,7 @@
 #include "torch/watch/tape.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <map>
 
 #include "runtime/fork_safe_mutex.h"
@@ -24,6 +26,12 @@ struct Write {
 struct Memory {
   WeakStorage storage{c10::intrusive_ptr<c10::StorageImpl>()};
   c10::SmallVector<Write, 1> writes;  // oldest first
+};
+
+// What one wait will resolve.
+struct Reading {
+  std::vector<ValuePtr> values;
+  std::map<int, int> counts;  // of slots, by device
 };
 
 bool is_resolved(const ValuePtr& value) { return value->is_resolved; }
@@ -61,10 +69,12 @@ class Tape {
 
   void forget(const Region& region) { memories_.erase(region.storage); }
 
+  bool is_full(const CensusJob* job, int device) {
+    return std::ssize(unresolved_) >= slots || (job && in_flight_[device] >= slots);
+  }
+
   // With a job, its census has yet to be taken. False during the capture of a graph, whose replays we do not see.
   bool add(const ValuePtr& value, const CensusJob* job, int device) {
-    const bool is_full = std::ssize(unresolved_) >= slots || (job && in_flight_[device] >= slots);
-    if (is_full && !settle()) return false;
     if (job) {
       if (!runtime::queue_census(*job, device, in_flight_[device])) return false;
       value->device = device;
@@ -74,30 +84,33 @@ class Tape {
     return true;
   }
 
-  bool settle() {
+  // Nothing during the capture of a graph.
+  std::optional<Reading> begin_reading() {
     for (const auto& [device, count] : in_flight_) {
-      if (count > 0 && runtime::is_capturing(device)) return false;
+      if (count > 0 && runtime::is_capturing(device)) return std::nullopt;
     }
-    // Taken first: if a device fails, what is left must not be read against a later launch's slot.
-    const std::vector<ValuePtr> values = std::exchange(unresolved_, {});
-    std::map<int, std::vector<Census>> censuses;
-    for (const auto& [device, count] : std::exchange(in_flight_, {})) {
-      if (count > 0) censuses[device] = runtime::read_censuses(device, count);
+    return Reading{std::exchange(unresolved_, {}), in_flight_};
+  }
+
+  // Censuses that were queued meanwhile took later slots. Then the earlier ones are read again, empty, with those.
+  void free_slots(const Reading& reading) {
+    for (const auto& [device, count] : reading.counts) {
+      if (in_flight_[device] == count) in_flight_[device] = 0;
     }
-    for (const ValuePtr& value : values) {
-      if (value->slot >= 0) value->census = censuses.at(value->device).at(value->slot);
-      value->resolve();
-    }
-    return true;
   }
 
   void clear(bool is_forked) {
     memories_ = {};
     last_tested.clear();
-    if (is_forked) in_flight_.clear();  // or else the next wait zeroes those slots
+    if (is_forked) {
+      in_flight_.clear();       // or else the next wait zeroes those slots
+      reader = new std::mutex;  // a thread that the child lacks may hold the old one
+    }
     for (const ValuePtr& value : std::exchange(unresolved_, {})) value->inputs.clear(), value->operands.clear();
   }
 
+  // Held across a wait for the devices, which the tape's own mutex never is: other threads' ops and forks need that.
+  std::mutex* reader = new std::mutex;
   int slots = kCensusSlots;
   std::unordered_map<uint64_t, ValuePtr> last_tested;  // by owner
 
@@ -150,6 +163,18 @@ auto with_tape(const Body& body) {
   return body(the_tape);
 }
 
+// Waits first if there is no room. `then` runs under the same lock.
+bool add_to_tape(const ValuePtr& value, const CensusJob* job, int device, c10::function_ref<void(Tape&)> then) {
+  do {
+    const std::lock_guard lock(runtime::fork_safe_mutex<Tape>());
+    if (the_tape.is_full(job, device)) continue;
+    if (!the_tape.add(value, job, device)) return false;
+    then(the_tape);
+    return true;
+  } while (settle());
+  return false;
+}
+
 bool plan_for(const Tensor& floats, c10::ArrayRef<Tensor> sampled, CensusJob& job) {
   CensusOperand operands[kMostOperands];
   for (size_t i = 0; i < sampled.size(); ++i)
@@ -168,7 +193,7 @@ ValuePtr with_census(Value::Kind kind, const Tensor& floats, c10::ArrayRef<Tenso
   value->census = census;
   describe(*value);
   const int device = runtime::device_to_run_on(kernels::device_number(floats));
-  return with_tape([&](Tape& tape) { return tape.add(value, is_on_host ? nullptr : &job, device); }) ? value : nullptr;
+  return add_to_tape(value, is_on_host ? nullptr : &job, device, [](Tape&) {}) ? value : nullptr;
 }
 
 bool is_of(const Value& value, const Tensor& floats, const Region& region, Look how) {
@@ -205,9 +230,8 @@ ValuePtr record(const Tensor& floats, c10::ArrayRef<Tensor> sampled, Describe de
 void record_unread(const Tensor& floats, Describe describe) {
   const auto value = std::make_shared<Value>(Value::kUnread, floats);
   describe(*value);
-  with_tape([&](Tape& tape) {
-    tape.add(value, nullptr, 0) ? tape.write(floats, value->tensor.region, value) : tape.forget(value->tensor.region);
-  });
+  const auto write = [&](Tape& tape) { tape.write(floats, value->tensor.region, value); };
+  if (!add_to_tape(value, nullptr, 0, write)) forget(floats);
 }
 
 bool is_on_tape(const Tensor& floats) {
@@ -266,7 +290,26 @@ ValuePtr look(const Tensor& floats, Look how, c10::function_ref<CallPtr()> reade
   });
 }
 
-bool settle() { return with_tape(std::mem_fn(&Tape::settle)); }
+bool settle() {
+  const std::lock_guard one_at_a_time(*the_tape.reader);
+  const std::optional<Reading> reading = with_tape(std::mem_fn(&Tape::begin_reading));
+  if (!reading) return false;
+  std::map<int, std::vector<Census>> censuses;
+  {
+    // Also if a device fails. Its Values are then dropped, and never read against a later launch's slot.
+    const auto frees = c10::make_scope_exit([&] { with_tape([&](Tape& tape) { tape.free_slots(*reading); }); });
+    for (const auto& [device, count] : reading->counts) {
+      if (count > 0) censuses[device] = runtime::read_censuses(device, count);
+    }
+  }
+  with_tape([&](Tape&) {
+    for (const ValuePtr& value : reading->values) {
+      if (value->slot >= 0) value->census = censuses.at(value->device).at(value->slot);
+      value->resolve();
+    }
+  });
+  return true;
+}
 
 void clear_tape(bool is_forked) {
   with_tape([&](Tape& tape) { tape.clear(is_forked); });
