@@ -66,13 +66,17 @@ class Fault:
     later_sources: tuple[Source, ...] = ()  # of its repeats
     kept: Kept = field(default_factory=Kept)
     saved_to: str | None = None
+    unlisted: int = 0  # later faults of other sites, for which its holder had no room
 
     def to_error(self, others: Sequence[Fault] = ()) -> SafeOpsError:
         site, finding = self.site, self.finding
         fields = {name: value for name, value in finding._asdict().items() if name in FIELDS} if finding else {}
         fields |= {"hints": self._hints(), "positions": (finding.positions or (finding.position,)) if finding else ()}
+        lines = [self._headline(), *self._details(), *(f"  also: {other._summary()}" for other in others)]
+        if unlisted := sum(fault.unlisted for fault in (self, *others)):
+            lines.append(f"  also: {unlisted:,} more from other call sites, which are too many to list")
         return (finding.kind if finding else SafeOpsError)(
-            "\n".join([self._headline(), *self._details(), *(f"  also: {other._summary()}" for other in others)]),
+            "\n".join(lines),
             **fields,
             op=site.op,
             repeats=self.repeats,

@@ -25,6 +25,8 @@ class Destination(NamedTuple):
     scope: int = 0  # or the id of the Scope that does
 
 
+MOST_HELD_SITES = 1_000  # that one owner has pending, or that one collect() lists
+MOST_COUNTED_SITES = MOST_WARNED_SITES = 8_192
 _MOST_LATER_SOURCES = 16
 _MOST_WARNED_SAMPLES = 100_000
 
@@ -35,26 +37,46 @@ collectors: list[Merged] = []  # the process-wide ones
 # One for each open watch() block. It is called before a wait, and what it returns is called after.
 watches: list[Callable[[], Callable[[], None]]] = []
 is_closed = False  # the process is exiting, and the last look for pending faults is past
+has_faulted = False
 _counts: Counter[CallSite | None] = Counter()
 _warned: set[tuple[str, CallSite | None]] = set()
 _warned_samples: set[tuple[str, CallSite | None, int, str]] = set()
 _lock = threading.RLock()
 
 
-def fault_counts() -> dict[CallSite | None, int]:
+def fault_counts(*, reset: bool = False) -> dict[CallSite | None, int]:
     """Returns how many calls have faulted at each call site of this process, in any mode.
 
-    Call `check()` first to include the calls that are still running on a GPU.
+    Call `check()` first to include the calls that are still running on a GPU. Once 8,192 call sites have a count,
+    the faults of any other are counted under None, as are those with no Python on the stack.
+
+    Args:
+        reset: Also starts the counts again from nothing. Each fault is in the result of exactly one such call.
 
     Examples:
         >>> with safeops.collect():
         ...     for _ in range(3):
         ...         rows = safeops.embedding(torch.tensor([7]), torch.ones(3, 2))
-        >>> list(safeops.fault_counts().values())
+        >>> list(safeops.fault_counts(reset=True).values())
         [3]
+        >>> safeops.fault_counts()
+        {}
     """
     with _lock:
-        return dict(_counts)
+        counts = dict(_counts)
+        if reset:
+            _counts.clear()
+    return counts
+
+
+def _count(call_site: CallSite | None, faults: int) -> int:
+    """Returns the new total. The caller has the lock."""
+    global has_faulted
+    has_faulted = True
+    if call_site not in _counts and len(_counts) - (None in _counts) >= MOST_COUNTED_SITES:
+        call_site = None
+    _counts[call_site] += faults
+    return _counts[call_site]
 
 
 def kept(fault: Fault, scope: scopes.Scope | None) -> SafeOpsError:
@@ -67,7 +89,7 @@ def kept(fault: Fault, scope: scopes.Scope | None) -> SafeOpsError:
 
 def about_to_raise(error: SafeOpsError) -> SafeOpsError:
     with _lock:
-        _counts[error.call_site] += 1
+        _count(error.call_site, 1)
     _log(error, logging.ERROR)
     ranks.announce(error)
     return error
@@ -81,9 +103,7 @@ def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
     with _lock:
         for fault, destination in faults:
             library.set_has_survived(True)
-            call_site = fault.site.call_site
-            before = _counts[call_site]
-            _counts[call_site] = total = before + 1 + fault.repeats
+            total = _count(fault.site.call_site, 1 + fault.repeats)
             scope = scopes.with_id(destination.scope)
             if destination.kind != "warn":
                 collector = _collector(destination, scope)
@@ -92,7 +112,7 @@ def file(faults: Iterable[tuple[Fault, Destination]]) -> None:
                     news.append((fault, scope, collector is None))
             elif _deserves_a_warning(fault):
                 to_warn_of.append((fault, scope))
-            elif len(str(total)) > len(str(before)):
+            elif len(str(total)) > len(str(total - 1 - fault.repeats)):
                 milestones.append((total, fault.to_error()))
     # Outside the lock: a handler may wait for a thread that is in an op, such as one that prints a tensor.
     for fault, scope, is_pending in news:
@@ -117,6 +137,8 @@ def _deserves_a_warning(fault: Fault) -> bool:
     keys = map(repr, source.samples or [source]) if source else ()
     samples = {(*site, source.dataset_id, key) for key in keys if source}
     is_news = site not in _warned or not samples <= _warned_samples
+    if site not in _warned and len(_warned) >= MOST_WARNED_SITES:
+        _warned.clear()
     _warned.add(site)
     if len(_warned_samples) >= _MOST_WARNED_SAMPLES:
         _warned_samples.clear()
@@ -160,7 +182,10 @@ def _collector(destination: Destination, scope: scopes.Scope | None) -> Merged |
 
 
 def _merge(fault: Fault, holder: Merged) -> bool:
-    """Whether it is the first of its site."""
+    """Whether it is the first of its site, and has room."""
+    if len(holder) >= MOST_HELD_SITES and fault.site not in holder:
+        next(iter(holder.values())).unlisted += 1 + fault.repeats
+        return False
     first = holder.setdefault(fault.site, fault)
     if first is not fault:
         first.repeats += 1 + fault.repeats
@@ -176,8 +201,8 @@ def _log(error: SafeOpsError, level: int) -> None:
 
 def reset() -> None:
     """A forked child answers for its own faults alone."""
-    global _lock
-    _lock = threading.RLock()
+    global _lock, has_faulted
+    _lock, has_faulted = threading.RLock(), False
     for owner in scopes.owners():
         owner.pending.clear()
     scopes.stop_collecting()

@@ -27,6 +27,7 @@ _SECONDS_FOR_A_SAMPLE = 10
 _MOST_COLUMNS = 256
 _FEWEST_TO_TELL = 8  # an index of fewer elements may equal an older batch by chance
 _READINGS = 3  # of each sample, which must agree: a random mask can match the batch's by chance
+_MOST_NOTES = 1_000  # of each kind, on one batch
 _rereads_left = MOST_REREADS
 
 _View = Callable[[Tensor], Tensor]
@@ -153,7 +154,8 @@ def source_of(matches: Sequence[Match], site: Hashable) -> tuple[Source, Batch] 
     if len({(match.batch, match.rows) for match in matches}) != 1:
         return None
     match, fetch = matches[0], matches[0].batch.fetch
-    match.batch.blamed_at.add(site)
+    if len(match.batch.blamed_at) < _MOST_NOTES:
+        match.batch.blamed_at.add(site)
     source = Source(type(fetch.dataset).__name__, id(fetch.dataset), fetch.number)
     if fetch.keys is None:
         return source._replace(rows=match.rows), match.batch
@@ -186,6 +188,8 @@ def _reread(match: Match, keys: tuple[Any, ...]) -> tuple[Any, ...]:
     expected = _offending_values(match.batch.tensors[match.path], match.is_bad)
     question = (match.path, len(expected), str(expected[:1]))
     if question not in match.batch.reread:
+        if len(match.batch.reread) >= _MOST_NOTES:
+            return ()
         held = _offending_values_of_each(match.batch.fetch, match.path, match.is_bad)
         is_whole = held and str(_in_order([value for values in held for value in values])) == str(expected)
         match.batch.reread[question] = (

@@ -25,6 +25,7 @@ FORMAT = 1
 SUFFIX = ".safeops"
 MOST_FILES = 100  # in a folder
 MOST_ARGUMENT_BYTES = MOST_BATCH_BYTES = 32 << 20
+_MOST_WARNED_OF = 1_000
 
 # By block, innermost last. The first is the process's default, and "" saves nothing.
 _folders: dict[object, str] = {None: ""}
@@ -133,6 +134,8 @@ def _own_copy(tensor: Tensor) -> Tensor:
 def _warn_once(folder: str, why: str) -> None:
     if (folder, why) in _warned_of:
         return
+    if len(_warned_of) >= _MOST_WARNED_OF:  # each request may have a folder of its own
+        _warned_of.clear()
     _warned_of.add((folder, why))
     text = f"safeops cannot save a fault in {folder}: {why}"
     try:

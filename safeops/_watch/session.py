@@ -204,7 +204,7 @@ class Session:
 
     def explain_exit(self) -> None:
         """A script often looks at its loss, and exits before backward."""
-        if not pending_faults.fault_counts() and not self._suspects and (found := self._first_bad(())):
+        if not pending_faults.has_faulted and not self._suspects and (found := self._first_bad(())):
             print(f"safeops.watch: at exit, {found[0]} held a NaN or +inf:\n{found[1]}", file=sys.stderr)
 
     def _first_bad(self, tensors: Iterable[tuple[str, Tensor]]) -> tuple[str, SafeOpsError] | None:

@@ -131,7 +131,7 @@ class Stages:
         return {"status": status, "output": output, "failures": len(failures), "sections": sections}
 
     def long_run(self, earlier: Result) -> Result:
-        sizes = ["--faults=1000", "--calls=10000"] if self.rehearses else []
+        sizes = ["--faults=1000", "--calls=10000", "--sites=0"] if self.rehearses else []
         return self._execute([sys.executable, "-m", "tests.long_run", f"--device={self.device}", *sizes], "long-run")
 
     def sweep(self, earlier: Result) -> Result:
