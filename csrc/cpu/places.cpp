@@ -21,13 +21,14 @@ struct Keeper {
 
   char* places_of(const char* totals) const { return places.data + (totals - table) * (8 / sizeof(T)); }
 
-  // Returns whether the term won, and the place that it then leaves.
-  std::pair<bool, int64_t> keep(char* at, const char* term_at, int64_t place) const {
+  // Returns a mask of whether the term won, and sets the place that it then leaves.
+  static int64_t keep(char* at, const char* term_at, Wide<T> sign, int64_t none, int64_t& place) {
     const auto total = load<WordOf<T>>(at), term = load<WordOf<T>>(term_at);
     const Wide<T> value = widen(bit_cast<T>(term));
     const bool is_nan = value != value, wins = (sign * value > sign * widen(bit_cast<T>(total))) | is_nan;
     store(at, static_cast<WordOf<T>>(total ^ ((total ^ term) & -WordOf<T>{wins})));
-    return {wins, is_nan ? places.none : place};
+    place ^= (place ^ none) & -int64_t{is_nan};
+    return -int64_t{wins};
   }
   void skip(char*) {}
 };
@@ -38,9 +39,10 @@ struct ElementKeeper : Keeper<T> {
 
   void visit(char* total, char* term, int64_t) {
     this->seen |= this->finite.marks(load<T>(term));
-    const auto [wins, place] = this->keep(total, term, this->places.of_term(term - this->dense));
+    int64_t place = this->places.of_term(term - this->dense);
+    const int64_t wins = this->keep(total, term, this->sign, this->places.none, place);
     char* const targets[] = {nowhere, this->places_of(total)};
-    store(targets[wins], place);
+    store(targets[wins & 1], place);
   }
   Findings findings() const { return {false, this->finite.fails(this->seen), {}}; }
 };
@@ -58,15 +60,19 @@ struct RowKeeper : Keeper<T> {
 
   void visit(char* later_totals, const char* later_terms, int64_t) {
     if (later_totals) fetch_places(this->places_of(later_totals));
-    const auto [totals, terms] = std::exchange(waiting[visits++ % kRowsLate], {later_totals, later_terms});
+    const auto row = std::exchange(waiting[visits++ % kRowsLate], {later_totals, later_terms});
+    char* const totals = row.first;
+    const char* const terms = row.second;
     if (totals == nullptr) return;
-    const int64_t own_place = this->places.of_term(terms - this->dense);
+    const int64_t own_place = this->places.of_term(terms - this->dense), none = this->places.none;
+    const Wide<T> sign = this->sign;
     char* const row_places = this->places_of(totals);
     this->seen |= marks_of<T>(this->finite, terms, width);
-    for_each_lane<Wide<T>>(width, [&, own = Keeper<T>(*this), totals = totals, terms = terms](int64_t i) {
-      const auto [wins, place] = own.keep(totals + i * sizeof(T), terms + i * sizeof(T), own_place);
+    for_each_lane<Wide<T>>(width, [=](int64_t i) {
+      int64_t place = own_place;
+      const int64_t wins = Keeper<T>::keep(totals + i * sizeof(T), terms + i * sizeof(T), sign, none, place);
       const int64_t old = load<int64_t>(row_places + 8 * i);
-      store(row_places + 8 * i, old ^ ((old ^ place) & -int64_t{wins}));
+      store(row_places + 8 * i, old ^ ((old ^ place) & wins));
     });
   }
   Findings findings() {

@@ -37,10 +37,12 @@ struct ElementUpdater {
     const T term = load<T>(dense);
     Wide<T> result;
     if constexpr ((kAction == Action::kMax || kAction == Action::kMin) && std::is_floating_point_v<Wide<T>>) {
-      // In this form it is one instruction and a branch that is never taken. Nothing predicts which term wins.
+      // By a mask, since nothing predicts which term wins.
+      using Word = std::conditional_t<sizeof(Wide<T>) == 4, uint32_t, uint64_t>;
       const Wide<T> total = load<Wide<T>>(table), value = widen(term);
-      result = (kAction == Action::kMax ? value > total : value < total) ? value : total;
-      if (__builtin_expect(value != value, false)) result = value;
+      const bool wins = (kAction == Action::kMax ? value > total : value < total) | (value != value);
+      const Word old = bit_cast<Word>(total);
+      result = bit_cast<Wide<T>>(old ^ ((old ^ bit_cast<Word>(value)) & -Word{wins}));
     } else {
       result = combined<kAction>(job.reduction, load<Wide<T>>(table), term);
     }

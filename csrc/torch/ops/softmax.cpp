@@ -6,18 +6,24 @@
 
 #include "torch/allocation.h"
 #include "torch/ops/linear.h"
-#include "torch/ops/reductions.h"
 #include "torch/ops/scan.h"
 #include "torch/tracking.h"
 
 namespace safeops::ops::softmax {
 namespace {
 
-using reductions::at_least_float32;
-
 Tensor without_negative_infinity(const Tensor& tensor) { return tensor.nan_to_num(NAN, INFINITY, 0); }
 
-// Where nothing tracks them, these two write to memory of our own, whose huge pages save most of their time.
+// Where nothing tracks them, these write to memory of our own, whose huge pages save most of their time.
+Tensor converted(const Tensor& tensor, at::ScalarType dtype) {
+  if (tensor.scalar_type() == dtype) return tensor;
+  return are_untracked(tensor) ? empty(tensor, tensor.sizes(), dtype).copy_(tensor) : tensor.to(dtype);
+}
+
+Tensor at_least_float32(const Tensor& tensor) {
+  return converted(tensor, c10::promoteTypes(tensor.scalar_type(), at::kFloat));
+}
+
 Tensor product_of(const Tensor& first, const Tensor& second) {
   if (!are_untracked({first, second})) return first * second;
   Tensor out = empty(first, first.sizes());
@@ -78,11 +84,11 @@ class Softmax final : public Primitive {
     const Tensor centred =
         passes.spread(Spread::kDifference, at_least_float32(src), passes.largest(src, arguments.check));
     if (!arguments.extras[1].toBool()) {
-      return passes.spread_over(Spread::kQuotient, centred, passes.sum(centred.exp_())).to(src.scalar_type());
+      return converted(passes.spread_over(Spread::kQuotient, centred, passes.sum(centred.exp_())), src.scalar_type());
     }
     const Tensor wide = exponential_of(centred), logs = passes.sum(wide).add_(arguments.extras[2].toDouble()).log_();
     kernels::spread(wide, Spread::kDifference, centred, {}, logs, passes.index, passes.indexing, passes.silent);
-    const Tensor result = wide.to(src.scalar_type());
+    const Tensor result = converted(wide, src.scalar_type());
     scan::require_finite_results(result, centred,
                                  arguments.check.named({}, arguments.check.value_name ? "output" : Text()));
     return result;
@@ -102,7 +108,7 @@ class Softmax final : public Primitive {
       const Tensor weighted = product_of(wide, result);
       of_source = passes.spread_over(Spread::kLessProduct, weighted, passes.sum(weighted), result);
     }
-    of_source = of_source.to(grad.scalar_type());
+    of_source = converted(of_source, grad.scalar_type());
     scan::require_finite(of_source, saved.check);
     return {of_source, Tensor()};
   }
