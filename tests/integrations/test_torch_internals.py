@@ -42,6 +42,7 @@ def test_no_other_module_uses_a_private_name_that_is_not_ours():
     known |= {"_results", "_defaults", "_skip_backward"}  # Lightning's and torchmetrics', in _lightning_metrics.py
     known |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     known |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    known |= {"_HELD_BY_A_RUN"}  # a constant of our callbacks' classes
 
     def names_in(node):
         match node:
