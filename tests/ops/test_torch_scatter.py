@@ -83,6 +83,11 @@ def test_against_the_real_package(name, device):
                     }[size_from]
                     options |= {"reduce": reduce} if reduce else {}
                     expected = run(real, src, index, dim, options, "cpu")
+                    if name == "scatter_logsumexp" and size_from == "out":
+                        # Its later source keeps the rows that no term reaches, as ours does. 2.1.2 zeroes them.
+                        counts = torch_scatter.scatter_sum(torch.ones_like(src), index, dim, dim_size=6)
+                        kept = torch.where(counts > 0, expected[0], options["out"])
+                        expected = kept, kept, None
                     torch.testing.assert_close(
                         run(mine, src, index, dim, options, device), expected, equal_nan=True, check_device=False
                     )
