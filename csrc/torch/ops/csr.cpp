@@ -12,7 +12,7 @@
 #include "torch/ops/groups.h"
 #include "torch/ops/linear.h"
 #include "torch/ops/means.h"
-#include "torch/registration.h"
+#include "torch/ops/segment_op.h"
 #include "torch/tracking.h"
 
 namespace safeops::ops::csr {
@@ -195,25 +195,14 @@ Tensor gather(const CheckConfig& check, const Tensor& src, const Tensor& indptr,
   return call.finish(at::where(numbers < 0, out, result));  // a row in no segment keeps what it held
 }
 
-template <class Function>
-bool define(const Text& name, const char* more_arguments, Function function, bool has_places = false) {
-  const std::string op(name.view()), arguments = c10::str("Tensor src, Tensor indptr", more_arguments);
-  return define_public({op.c_str(),
-                        arguments.c_str(),
-                        {name, "indptr", "src"},
-                        has_places ? "(Tensor, Tensor)" : "Tensor",
-                        has_places ? "(Tensor(a!), Tensor)" : "Tensor(a!)"},
-                       function);
-}
-
 const bool kDefined[] = {
-    define("segment_csr", ", str reduce", segment),
-    define("segment_sum_csr", "", total<BagMode::kSum>),
-    define("segment_add_csr", "", total<BagMode::kSum>),
-    define("segment_mean_csr", "", total<BagMode::kMean>),
-    define("segment_min_csr", "", extreme<BagMode::kMin>, true),
-    define("segment_max_csr", "", extreme<BagMode::kMax>, true),
-    define("gather_csr", ", SymInt? length", gather),
+    define_segment_op("segment_csr", "indptr", ", str reduce", segment),
+    define_segment_op("segment_sum_csr", "indptr", "", total<BagMode::kSum>),
+    define_segment_op("segment_add_csr", "indptr", "", total<BagMode::kSum>),
+    define_segment_op("segment_mean_csr", "indptr", "", total<BagMode::kMean>),
+    define_segment_op("segment_min_csr", "indptr", "", extreme<BagMode::kMin>),
+    define_segment_op("segment_max_csr", "indptr", "", extreme<BagMode::kMax>),
+    define_segment_op("gather_csr", "indptr", ", SymInt? length", gather),
 };
 
 }  // namespace

@@ -7,31 +7,21 @@
 namespace safeops::ops::means {
 namespace {
 
-// The smallest index and table that stand for these, if all that matters is where the terms go.
-struct Compact {
-  Compact(const Tensor& whole_index, ShapeRef shape, const Indexing& indexing)
-      : index(whole_index), table_shape(shape) {
-    for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-      if (axis == indexing.dim) continue;
-      if (!indexing.is_by_element()) {
-        if (axis >= indexing.batch_dims) table_shape[axis] = 1;
-      } else if (index.sym_stride(axis) == 0 && index.sym_size(axis) > 0 && index.sym_size(axis) == shape[axis]) {
-        index = narrowed_for_reading(index, axis, 1);
-        table_shape[axis] = 1;
-      }
+// Into the smallest table that stands for one of `shape`, since all that matters is where the terms go.
+Tensor scatter_ones(Tensor index, ShapeRef shape, at::ScalarType dtype, ScatterAction action, const Indexing& indexing,
+                    const CheckConfig& check) {
+  Shape table_shape(shape);
+  for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+    if (axis == indexing.dim) continue;
+    if (!indexing.is_by_element()) {
+      if (axis >= indexing.batch_dims) table_shape[axis] = 1;
+    } else if (index.sym_stride(axis) == 0 && index.sym_size(axis) > 0 && index.sym_size(axis) == shape[axis]) {
+      index = narrowed_for_reading(index, axis, 1);
+      table_shape[axis] = 1;
     }
   }
-
-  Tensor index;
-  Shape table_shape;
-};
-
-Tensor scatter_ones(const Tensor& index, ShapeRef shape, at::ScalarType dtype, ScatterAction action,
-                    const Indexing& indexing, const CheckConfig& check) {
-  const Compact compact(index, shape, indexing);
-  const Tensor ones =
-      constant(1, indexing.dense_shape<SymInt>(compact.table_shape, compact.index.sym_sizes()), index, dtype);
-  return linear::accumulate(ones, compact.index, compact.table_shape, action, indexing, check.silent());
+  const Tensor ones = constant(1, indexing.dense_shape<SymInt>(table_shape, index.sym_sizes()), index, dtype);
+  return linear::accumulate(ones, index, table_shape, action, indexing, check.silent());
 }
 
 const Indexing kNoIndex;

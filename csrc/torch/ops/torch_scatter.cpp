@@ -9,6 +9,7 @@
 #include "torch/ops/linear.h"
 #include "torch/ops/reductions.h"
 #include "torch/ops/scan.h"
+#include "torch/ops/segment_op.h"
 #include "torch/registration.h"
 #include "torch/tracking.h"
 
@@ -144,17 +145,6 @@ bool define(const Text& name, const char* more_arguments, Function function, con
   return define_public({op.c_str(), arguments.c_str(), {name, "index", "src"}, returns, returns_with_out}, function);
 }
 
-template <class Function>
-bool define_segment(const Text& name, const char* more_arguments, Function function, bool has_places = false) {
-  const std::string op(name.view()), arguments = c10::str("Tensor src, Tensor index, SymInt? dim_size", more_arguments);
-  return define_public({op.c_str(),
-                        arguments.c_str(),
-                        {name, "index", "src"},
-                        has_places ? "(Tensor, Tensor)" : "Tensor",
-                        has_places ? "(Tensor(a!), Tensor)" : "Tensor(a!)"},
-                       function);
-}
-
 const bool kDefined[] = {
     define("scatter", ", str reduce", scatter),
     define("scatter_sum", "", sum),
@@ -167,14 +157,15 @@ const bool kDefined[] = {
     define("scatter_log_softmax", ", float eps", log_softmax, "Tensor", nullptr),
     define("scatter_logsumexp", ", float eps", logsumexp),
     define("scatter_std", ", bool unbiased", deviation, "Tensor", "Tensor"),
-    define_segment("segment_coo", ", str reduce", segment),
-    define_segment("segment_sum_coo", "", along_index<sum, const Tensor&>),
-    define_segment("segment_add_coo", "", along_index<sum, const Tensor&>),
-    define_segment("segment_mean_coo", "", along_index<mean, const Tensor&>),
-    define_segment("segment_min_coo", "", along_index<extreme<ScatterAction::kMin>, const Tensor&>, true),
-    define_segment("segment_max_coo", "", along_index<extreme<ScatterAction::kMax>, const Tensor&>, true),
-    define_public({"gather_coo", "Tensor src, Tensor index", {"gather_coo", "index", "src"}, "Tensor", "Tensor(a!)"},
-                  gather),
+    define_segment_op("segment_coo", "index", ", SymInt? dim_size, str reduce", segment),
+    define_segment_op("segment_sum_coo", "index", ", SymInt? dim_size", &along_index<sum, const Tensor&>),
+    define_segment_op("segment_add_coo", "index", ", SymInt? dim_size", &along_index<sum, const Tensor&>),
+    define_segment_op("segment_mean_coo", "index", ", SymInt? dim_size", &along_index<mean, const Tensor&>),
+    define_segment_op("segment_min_coo", "index", ", SymInt? dim_size",
+                      &along_index<extreme<ScatterAction::kMin>, const Tensor&>),
+    define_segment_op("segment_max_coo", "index", ", SymInt? dim_size",
+                      &along_index<extreme<ScatterAction::kMax>, const Tensor&>),
+    define_segment_op("gather_coo", "index", "", gather),
 };
 
 }  // namespace
