@@ -60,6 +60,9 @@ def build(folder: Path, log: Path) -> Path:
     # Under `safeops run` the child would import safeops, and wait for the lock that we hold.
     environment = {name: value for name, value in os.environ.items() if name != "SAFEOPS_RUN"}
     environment |= {"PATH": _search_path(), "TMPDIR": str(folder)}
+    # A compiler cache needs a writable home, and has nothing to give a build in a new folder. torch puts one in front
+    # of the compiler if it finds one, and some systems install ccache as the compiler itself.
+    environment |= {"TORCH_NO_COMPILER_WRAPPER": "1", "CCACHE_DISABLE": "1"}
     with log.open("wb") as output:
         request = json.dumps([list(map(str, sys.path)), str(KERNELS), arguments]).encode()
         command = [sys.executable, "-c", _BUILD]

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -199,6 +200,17 @@ def test_with_a_read_only_home_it_builds_in_the_temporary_folder(site, obeying_p
     binding = binding_of(site.run(wrapper=obeying_permissions))
     assert binding.is_relative_to(site.temporary / f"safeops-{os.getuid()}")
     assert binding_of(site.run(wrapper=obeying_permissions, **NO_COMPILER)) == binding
+
+
+@pytest.mark.parametrize("name", ["ccache", "c++"])
+def test_a_compiler_cache_that_cannot_write_does_not_stop_the_build(name, site):
+    cache = site.root / "bin" / name
+    cache.parent.mkdir()
+    real = f'PATH={shlex.quote(os.environ["PATH"])} exec c++ "$@"'
+    passes_on = f'[ -n "$CCACHE_DISABLE" ] && {real}' if name == "c++" else ""
+    cache.write_text(f"#!/bin/sh\n{passes_on}\necho 'ccache: error: Permission denied'; exit 1\n")
+    cache.chmod(0o755)
+    assert binding_of(site.run(PATH=f"{cache.parent}:{os.environ['PATH']}")).is_relative_to(site.cache)
 
 
 def test_with_nowhere_to_write_it_says_what_to_do(site, obeying_permissions):
