@@ -51,14 +51,18 @@ test-all: simulator .venv-cuda/.installed
 	FORCE_ONLY_CPU=1 $(BIN)/pip install -q --no-build-isolation torch-scatter
 	$(PYTEST)
 
-# A tenth as many cases go through the optimised kernels, and through the simulator.
+# Fewer cases go through the optimised kernels, the simulator and the compilers. A run resumes from build/soak.
+RANDOM_CALLS = $(BIN)/python -m tests.random_calls --first $(SEED) --log $(CURDIR)/build/soak/log.jsonl
 soak: export OMP_NUM_THREADS := 1
+soak: export OMP_WAIT_POLICY := passive
 soak: simulator sanitized
-	$(BIN)/python -m tests.random_calls --first $(SEED) --cases $$(($(CASES) / 10))
-	$(BIN)/python -m tests.random_calls --first $(SEED) --cases $$(($(CASES) / 10)) --device simulated
+	$(RANDOM_CALLS) --cases $$(($(CASES) / 10))
+	$(RANDOM_CALLS) --cases $$(($(CASES) / 20)) --device simulated
+	$(RANDOM_CALLS) --cases $$(($(CASES) / 500)) --way aot_eager
+	$(RANDOM_CALLS) --cases $$(($(CASES) / 20000)) --way inductor
 	cd build/sanitized && . ./environment && \
 		$(BIN)/python -m pytest -q --capture=sys --devices=cpu -m "not slow" tests/ops/test_primitives.py tests/ops/test_odd_inputs.py && \
-		$(BIN)/python -m tests.random_calls --first $(SEED) --cases $(CASES)
+		$(RANDOM_CALLS) --cases $(CASES)
 
 mutants: .venv/.installed $(TOOLKIT)
 	$(BIN)/python -m tests.mutants

@@ -31,6 +31,7 @@ CONTENDERS = {
     "torch-scatter": "the torch-scatter package, where installed",
     "pyg": "PyTorch Geometric's softmax and scatter, where installed",
     "fbgemm": "FBGEMM's bags with its bounds check, where installed",
+    "stock-again": "stock a second time, whose distance from 1x is the noise; only if named",
     "copy": "a plain copy with the same traffic, into memory already touched",
 }
 RIVAL_MODULES = {"torch-scatter": "torch_scatter", "pyg": "torch_geometric", "fbgemm": "fbgemm_gpu"}
@@ -58,6 +59,7 @@ def names_for(workload: Workload, dtype: str, plan: Plan) -> list[str]:
     is_fused = not tags.isdisjoint(FUSED)
     applies = {
         "huge-pages": False,
+        "stock-again": "stock-again" in plan.contenders,
         "deferred": plan.on_fault == "raise" and (plan.device.type == "cuda" or "deferred" in plan.contenders),
         "finite-off": on_samples("finite-off"),
         "hand-checked": on_samples("hand-checked"),
@@ -87,7 +89,7 @@ def contender(name: str, inputs: Inputs, plan: Plan) -> Contender:
     if name == "compile":
         return Contender(_compiled(inputs))
     rivals = {"torch-scatter": _torch_scatter, "pyg": _pyg, "fbgemm": partial(_fbgemm, inputs)}
-    return Contender(partial(inputs.run, STOCK if name == "stock" else rivals[name]()))
+    return Contender(partial(inputs.run, rivals[name]() if name in rivals else STOCK))
 
 
 def require_finite(values: Tensor) -> None:

@@ -66,12 +66,16 @@ def time_write(key: str, plan: Plan) -> Row:
 
 def measure_memory(key: str, plan: Plan) -> Row:
     """The allowance owes nothing to stock's peak, since stock's mean counts over the whole table."""
-    write, make = WRITES[key], plan.maker(plan.dtypes[0])
-    inputs = _some_rows(make, _tables(write.layout, make)[0])
-    calls = _calls(write, inputs, plan)
-    _warm_up(calls)
+    calls, make = calls_on_large_table(key, plan), plan.maker(plan.dtypes[0])
     peaks = {name: peak_bytes(timed, plan.device) for name, timed in calls.items()}
-    return {"peak_bytes": peaks, "allowed_bytes": BYTES_PER_INDEX * inputs.rows.numel() + SLACK_BYTES}
+    return {"peak_bytes": peaks, "allowed_bytes": BYTES_PER_INDEX * make.width(COUNT) * make.width(WIDTH) + SLACK_BYTES}
+
+
+def calls_on_large_table(key: str, plan: Plan) -> dict[str, Timed]:
+    write, make = WRITES[key], plan.maker(plan.dtypes[0])
+    calls = _calls(write, _some_rows(make, _tables(write.layout, make)[0]), plan)
+    _warm_up(calls)
+    return calls
 
 
 @functools.lru_cache(maxsize=1)

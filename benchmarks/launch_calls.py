@@ -1,7 +1,7 @@
 """The calls whose launches are counted, each with what stock queues for it on CUDA.
 
 Stock is torch 2.13.0, and for `torch_scatter` that package's 2.1.2. A word is a launch, and so is a whole CUB call.
-docs/performance.md says where each list comes from.
+docs/benchmarks.md says where each list comes from.
 """
 
 from __future__ import annotations
@@ -63,6 +63,8 @@ def tensors(requires_grad: bool) -> SimpleNamespace:
         rows=values(COUNT, WIDTH),
         cells=values(COUNT),
         number=values(),
+        complex_table=torch.zeros(ROWS, WIDTH, dtype=torch.complex128),
+        complex_rows=torch.ones(COUNT, WIDTH, dtype=torch.complex128),
         ids=ids,
         many_ids=many_ids,
         sorted_ids=sorted_ids,
@@ -110,6 +112,14 @@ def _lookups() -> Iterator[LaunchCall]:
     yield LaunchCall("nll_loss", "", lambda t: (t.rows, t.labels), "nll_loss", "fill nll_loss")
     backward = "fill nll_loss log_softmax"
     yield LaunchCall("cross_entropy", "", lambda t: (t.rows, t.labels), "log_softmax nll_loss", backward)
+    yield LaunchCall(
+        "cross_entropy",
+        "label_smoothing",
+        lambda t: (t.rows, t.labels),
+        "log_softmax nll_loss sum neg eq masked_fill sum not sum div mul mul add",
+        "mul mul div copy masked_fill neg fill nll_loss add log_softmax",
+        {"label_smoothing": 0.1},
+    )
     yield LaunchCall("check_finite", "", lambda t: (t.rows,), "abs ne eq mul all")
     yield LaunchCall("check_range", "", lambda t: (t.ids, 0, ROWS), "min le max lt")
 
@@ -182,6 +192,13 @@ def _writes() -> Iterator[LaunchCall]:
         ),
     ]:
         yield from _write(op, case, arguments, forward, backward)
+    yield LaunchCall(
+        "scatter_", "add a number", lambda t: (t.table, 0, t.grid, 2.0), "scatter", None, {"reduce": "add"}
+    )
+    yield LaunchCall(
+        "index_put_", "2 indices, transposed", lambda t: (t.table.T, (t.labels, t.ids), t.cells), "index_put"
+    )
+    yield LaunchCall("index_add_", "complex128", lambda t: (t.complex_table, 0, t.ids, t.complex_rows), "index_add")
 
 
 _EXTREME = "fill fill scatter eq masked_fill scatter_arg"

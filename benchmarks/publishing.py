@@ -27,7 +27,7 @@ def publish(report: Row) -> None:
         sys.exit(f"nothing was published, since the run is incomplete: {problems[0]}")
     pages = {
         path: update(path.read_text(encoding="utf-8"), report)
-        for path, update in [(DOCS / "benchmark-results.md", _with_results), (DOCS / "performance.md", _with_targets)]
+        for path, update in [(DOCS / "benchmark-results.md", _with_results), (DOCS / "performance.md", _with_summary)]
     }
     if report["cases"]:
         from benchmarks.plot import save_plot  # matplotlib takes a second to import
@@ -45,16 +45,16 @@ def _with_results(page: str, report: Row) -> str:
     return introduction + "\n".join(f"## {title}\n\n{text.strip()}\n" for title, text in texts.items() if text)
 
 
-def _with_targets(page: str, report: Row) -> str:
+def _with_summary(page: str, report: Row) -> str:
     """A section's new rows take the place of its old ones."""
-    table = re.search(rf"^{re.escape(_line(tables.TARGET_HEADER))}.*\n((?:\|.*\n)*)", page, re.MULTILINE)
+    table = re.search(rf"^{re.escape(_line(tables.SUMMARY_HEADER))}.*\n((?:\|.*\n)*)", page, re.MULTILINE)
     if table is None:
-        sys.exit(f"nothing was published, since performance.md has no table that starts {_line(tables.TARGET_HEADER)}")
+        sys.exit(f"nothing was published, since performance.md has no table that starts {_line(tables.SUMMARY_HEADER)}")
     lines: dict[str, list[str]] = {}
     for line in table[1].splitlines(keepends=True):
         lines.setdefault(line.split("|")[1].strip(), []).append(line)
     for section in report["sections"]:
-        lines[section] = [_line(tables.target_cells(row)) for row in report["targets"] if row["section"] == section]
+        lines[section] = [_line(tables.summary_cells(row)) for row in report["targets"] if row["section"] == section]
     return page[: table.start(1)] + "".join(line for each in lines.values() for line in each) + page[table.end(1) :]
 
 

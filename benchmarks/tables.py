@@ -21,7 +21,8 @@ _GROUP_TITLES = {
     few_rows.GROUP: f"In-place writes of {few_rows.COUNT} rows",
 }
 _LABELS = ("Op", "Case", "Dtype", "Phase")
-TARGET_HEADER = ("Section", "Target", "Goal", "Measured", "With huge pages", "Verdict", "Cases that reach the goal")
+SUMMARY_HEADER = ("Section", "Figure", "Measured", "With huge pages", "Cases")
+_TARGET_HEADER = (*SUMMARY_HEADER, "Goal", "Verdict", "Cases that reach it")
 
 
 def markdown(report: Row) -> str:
@@ -44,7 +45,7 @@ def results(report: Row) -> dict[str, str | None]:
             for group, title in _GROUP_TITLES.items()
         ),
         ("Wide rows into reused memory", reused, _speeds),
-        ("Launches on a GPU", report["launches"], _launches),
+        ("CUDA launches, counted in the simulator", report["launches"], _launches),
         (f"At {GROWTH} times the size", report["scaling"], _scaling),
         ("With every index bad", report["faults"], _faults),
         ("Peak memory", report["memory"], _memory),
@@ -59,21 +60,26 @@ def results(report: Row) -> dict[str, str | None]:
     return {title: render(rows) if rows else None for title, rows, render in parts}
 
 
-def target_cells(row: Row) -> list[str]:
-    def figure(value: float, digits: str) -> str:
-        return str(value) if row.get("is_count") else f"{value:{digits}}x"
-
-    goal = f"≤ {figure(row['at_most'], 'g')}" if "at_most" in row else f"≥ {figure(row['at_least'], 'g')}"
-    low, high = (figure(end, ".2f") for end in row["range"])
+def summary_cells(row: Row) -> list[str]:
+    """What a target measured, without its goal."""
+    low, high = (_figure(row, end, ".2f") for end in row["range"])
     return [
         row["section"],
         row["target"],
-        goal,
-        figure(row["measured"], ".3f"),
-        figure(row["with_huge_pages"], ".3f") if "with_huge_pages" in row else "",
-        "met" if row["met"] else "**missed**",
-        f"{row['cases_met']} of {row['cases']}, from {low} to {high}",
+        _figure(row, row["measured"], ".3f"),
+        _figure(row, row["with_huge_pages"], ".3f") if "with_huge_pages" in row else "",
+        f"{row['cases']}, from {low} to {high}" if row["cases"] > 1 else "1",
     ]
+
+
+def _target_cells(row: Row) -> list[str]:
+    sign, bound = ("≤", row["at_most"]) if "at_most" in row else ("≥", row["at_least"])
+    verdict = "met" if row["met"] else "**missed**"
+    return [*summary_cells(row), f"{sign} {_figure(row, bound, 'g')}", verdict, str(row["cases_met"])]
+
+
+def _figure(row: Row, value: float, digits: str) -> str:
+    return str(value) if row.get("is_count") else f"{value:{digits}}x"
 
 
 def _blocks(report: Row) -> Iterator[str]:
@@ -178,7 +184,7 @@ def _launches(rows: list[Row]) -> str:
         names = " ".join(name.removesuffix("_kernel") for name in row["raise"]["launches"])
         return [*labels, *(counts(row, mode) for mode in modes), names]
 
-    note = f"Counted in the simulator, and not on a GPU. Stock is {STOCK_VERSIONS}. "
+    note = f"Counted in the simulator, and not on a GPU. Stock's are for {STOCK_VERSIONS}, from profiles and source. "
     note += "Ours are launches / memsets / waits, in bold where they miss a target."
     header = ["Op", "Case", "Phase", "Stock", *(f'`"{mode}"`' for mode in modes), 'Our launches in `"raise"`']
     return f"{note}\n\n{_table(header, map(cells, rows))}"
@@ -266,4 +272,4 @@ def _targets(rows: list[Row]) -> str:
     note += "In a mean over families a case is one op. "
     note += "For generation, the compiled step and loaders a case is one start of the processes, "
     note += "and the figure is their median."
-    return f"{note}\n\n{_table(TARGET_HEADER, map(target_cells, rows))}"
+    return f"{note}\n\n{_table(_TARGET_HEADER, map(_target_cells, rows))}"

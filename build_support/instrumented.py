@@ -15,7 +15,7 @@ from build_support.kernels import ROOT, host_compiler
 from build_support.torches import Torch
 
 SANITIZED = ROOT / "build" / "sanitized"
-_SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
 _COPIED = ["pyproject.toml", "pytest_safeops.py", "scripts/gpu-check", "csrc/**/*.*", "tests/**/*.*"]
 _COPIED += [f"{name}/**/*.py" for name in ("benchmarks", "build_support", "safeops")]
 

@@ -13,26 +13,24 @@ from safeops._faults import saving
 def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     parser = argparse.ArgumentParser(prog="safeops")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("demo", help="train two small models, feed them bad batches, and carry on")
+    commands.add_parser("demo", help="show three common bugs, each caught and explained")
     commands.add_parser("info", help="report the install, and test each device")
     commands.add_parser("build", help="compile the binding for this torch now, if the first import would have to")
     show = commands.add_parser("show", help="print a fault that --save-to or save_to= kept")
     show.add_argument("path", help="the .safeops file")
     show.add_argument(
-        "--plot", nargs="?", const="", metavar="IMAGE", help="draw where the offenders lie (default: beside the file)"
+        "--plot", nargs="?", const="", metavar="IMAGE", help="draw where the bad values lie (default: beside the file)"
     )
     run = commands.add_parser(
         "run",
-        help="run a program with stock torch's indexing ops checked",
+        help="run a program with PyTorch's own indexing ops checked",
         description="Runs an unchanged program, and its Python child processes, under safeops.guard().",
         usage="safeops run [options] (script.py | -m module | command) [args ...]",
         allow_abbrev=False,
     )
     run.add_argument("--on-fault", choices=("raise", "defer", "warn"), help="when a fault is raised (default: raise)")
     run.add_argument("--finite", choices=("auto", "all", "nan", "off"), help="which values are checked (default: auto)")
-    run.add_argument(
-        "--watch", action="store_true", help="also name the op where a NaN was born, as safeops.watch() does"
-    )
+    run.add_argument("--watch", action="store_true", help="also name the op that made a NaN, as safeops.watch() does")
     run.add_argument("--save-to", type=_folder, metavar="DIR", help="keep each fault in a file there, with its batch")
     run.add_argument("--eager", action="store_true", help="turn torch.compile off, for the few calls that it hides")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")

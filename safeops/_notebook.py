@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from safeops import _guard
-from safeops._faults import blocks, place
+from safeops._faults import blocks, location
 from safeops._faults.errors import SafeOpsError
 
 _loaded: dict[int, contextlib.ExitStack] = {}  # by shell
@@ -88,7 +88,7 @@ def _drop_internal_frames(trace: TracebackType) -> None:
     last: TracebackType = trace
     each: TracebackType | None = trace
     while each is not None:
-        if not place.is_internal(each.tb_frame) and each.tb_frame.f_globals is not vars(contextlib):
+        if not location.is_internal(each.tb_frame) and each.tb_frame.f_globals is not vars(contextlib):
             last = each
         each = each.tb_next
     last.tb_next = None

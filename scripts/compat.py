@@ -38,7 +38,7 @@ OTHER_PYTHONS = [f"{OLDEST_PYTHON}:{MINORS[0]}", f"{NEWEST_PYTHON}:{MINORS[-1]}"
 WHEELS = ROOT / "build" / "compat"
 # Not the tests of building, which are about the checkout and a toolkit, whatever the torch.
 LEFT_OUT = [
-    *(f"packaging/test_{name}.py" for name in ("building", "install", "wheels")),
+    *(f"packaging/test_{name}.py" for name in ("building", "install", "wheels", "workflow")),
     "kernels/test_machine_code.py",
 ]
 PYTEST = ["-q", "-m", "not slow"]

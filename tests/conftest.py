@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import zlib
 
@@ -13,6 +14,10 @@ from tests.witness import IndexWitness
 
 # That cache would serve a backward graph that an earlier version of the derivatives made.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+# These save each process a trial of the compiler and a pool of workers, and its idle threads their spinning.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 DEVICES = ("cpu", "simulated", "cuda")
 
@@ -43,6 +48,10 @@ def pytest_itemcollected(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if "sim" in item.fixturenames or params.get("device") == "simulated":
         item.add_marker("simulator")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and every test
 
 
 def pytest_runtest_setup(item):

@@ -25,6 +25,7 @@ MODES = {
     "warn": lambda: safeops.options(on_fault="warn"),
     "collect": safeops.collect,
     "guard": safeops.guard,
+    "watch": safeops.watch,
 }
 MOST_GROWTH = 1 << 20  # bytes: a leak of one pointer for each clean call would be seven times this
 
@@ -39,6 +40,9 @@ def calls(mode, device, is_bad):
     values = scales / (0 if is_bad else 1)
     if mode == "guard":
         return [lambda: table[ids], lambda: table.index_add_(0, ids, rows)]
+    if mode == "watch":
+        module, divisor = torch.nn.ReLU().eval(), 0 if is_bad else 1
+        return [lambda: (module(scales / divisor), safeops.check())]
     return [
         lambda: safeops.embedding(ids, table),
         lambda: safeops.index_add_(table, 0, ids, rows, alpha=2),
@@ -77,7 +81,8 @@ def growth(mode, device, is_bad, count, measure, pass_time=lambda: None):
 def generated_lookup(number, mode):
     """A function in a file of its own, as a code generator makes them."""
     names = {"safeops": safeops}
-    body = "table[ids]" if mode == "guard" else "safeops.embedding(ids, table)"
+    bodies = {"guard": "table[ids]", "watch": "(table.log(), safeops.embedding(ids, table))"}
+    body = bodies.get(mode, "safeops.embedding(ids, table)")
     return eval(compile(f"lambda ids, table: {body}", f"generated_{number}.py", "eval"), names)
 
 
@@ -106,8 +111,9 @@ def growth_over_sites(mode, device, sites, measure, pass_time=lambda: None):
 
 
 def bytes_in_use():
-    """Resident, and in torch's hands on the GPU."""
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() + torch.cuda.memory_allocated()
+    """Anonymous, and in torch's hands on the GPU. The system may drop a library's pages, which would hide a leak."""
+    _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - of_files) * resource.getpagesize() + torch.cuda.memory_allocated()
 
 
 def main():

@@ -1,8 +1,8 @@
 // Tasks that check values which another tensor may excuse.
 #pragma once
 
+#include "core/fault_record.h"
 #include "core/job.h"
-#include "core/tally.h"
 
 namespace safeops {
 
@@ -23,7 +23,7 @@ struct UsedScalar {
   }
 
   // Only whether there is an offender means anything, and not its position or count.
-  SAFEOPS_INLINE void tally(Offence, int64_t item, Tally& tally) const {
+  SAFEOPS_INLINE void tally(FaultKind, int64_t item, FaultRecord& tally) const {
     for (int64_t user = item; user < user_count; user += items) {
       if (static_cast<int64_t>(load_bits(users + user * user_size, user_size).low) == unused) continue;
       return tally.add({item, 0, load_bits(value, value_size)});
@@ -47,7 +47,7 @@ struct FreshFaults {
   SAFEOPS_INLINE unsigned run(int64_t item) const {
     return unsigned{results.finite.rejects(results.at(item)) && !given.finite.rejects(given.at(item))} << kBadValue;
   }
-  SAFEOPS_INLINE void tally(Offence, int64_t item, Tally& tally) const {
+  SAFEOPS_INLINE void tally(FaultKind, int64_t item, FaultRecord& tally) const {
     if (run(item)) tally.add({item, 0, results.at(item)});
   }
 };

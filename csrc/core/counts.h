@@ -20,7 +20,7 @@ struct Counts {
   int64_t bytes_per_key;
   Divider to_key;
 
-  // For a problem folded into rows. It has no memory yet.
+  // For a problem whose units are rows. It has no memory yet.
   static Counts of(const Problem& rows) {
     const KeySpace space = key_space(rows);
     Counts table{nullptr, nullptr, space.count, 0, space.bytes_per_key, Divider::by(space.bytes_per_key)};

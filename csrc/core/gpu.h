@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "core/census.h"
+#include "core/fault_record.h"
 #include "core/job.h"
-#include "core/tally.h"
 
 namespace safeops {
 

@@ -87,7 +87,7 @@ SAFEOPS_INLINE bool overflowed(const MagnitudeTest& finite, T before, T after) {
 enum class Divisor { kNone, kTerms, kTermsAndSelf };
 
 // Where each extreme was first found, as contiguous int64 in the shape of the results.
-struct Places {
+struct ArgExtremes {
   char* data;    // null if nobody asks
   int64_t none;  // for a NaN, and where no term won
   // For a scatter, whose tensors are then contiguous: the bytes of a step along the indexed dimension, and the steps.
@@ -126,7 +126,7 @@ struct Bags {
 
 // Combines each element of `first` with the value that it gathers. An index that selects nothing gives 0.
 struct Spread {
-  enum Formula { kDifference, kProduct, kQuotient, kLessProduct };
+  enum Formula { kDifference, kProduct, kQuotient, kEquality, kLessProduct };
 
   Formula formula;
   const char* first;   // laid out as `dense` is, which it may be
@@ -135,18 +135,26 @@ struct Spread {
   template <class T>
   SAFEOPS_INLINE static T apply(Formula formula, T first, T second, T gathered) {
     switch (formula) {
-      case kDifference: return first - gathered;
-      case kProduct: return first * gathered;
-      case kQuotient: return first / gathered;
-      default: return first - second * gathered;
+      case kDifference: return narrow<T>(widen(first) - widen(gathered));
+      case kProduct: return narrow<T>(widen(first) * widen(gathered));
+      case kQuotient: return narrow<T>(widen(first) / widen(gathered));
+      case kEquality: return narrow<T>(widen(first) == widen(gathered) ? 1 : 0);
+      default: return narrow<T>(widen(first) - widen(second) * widen(gathered));
     }
+  }
+
+  static constexpr bool takes(Dtype dtype) { return is_real_float(dtype) && dtype != Dtype::kHalf; }
+  template <class Body>
+  static void with_type(Dtype dtype, const Body& body) {
+    if (dtype == Dtype::kBFloat16) return body(Type<BFloat16>{});
+    dtype == Dtype::kFloat ? body(Type<float>{}) : body(Type<double>{});
   }
 };
 
 // Note [Tasks]
 //
 // Work that is too light to deserve a kernel for each device is written once, as a task. Its `items` are independent.
-// `run(item)` does one, and returns a bit for each Offence that it suspects; `tally(offence, item, tally)` then
+// `run(item)` does one, and returns a bit for each FaultKind that it suspects; `tally(kind, item, tally)` then
 // counts exactly, at positions that no other item has. The caller owns the task until the job has been launched.
 struct Subscripts;
 struct BagNumbers;
@@ -168,12 +176,14 @@ struct Job {
   Problem problem;  // of a task or a loss, it says little more than how many items there are, and what is checked
   Reduction reduction;
   Bits constant;
-  Places places;
+  ArgExtremes args;
   Bags bags;
   Spread spread;
   const Loss* loss;  // the caller's, like a task
   Task task;
 
+  // What a division reads: the table, or a tensor that is laid out as it is.
+  const char* dividends() const { return action == Action::kDivide ? problem.dense : problem.table; }
   bool is_empty() const { return action == Action::kBag ? bags.offset_count == 0 : problem.units == 0; }
 };
 

@@ -21,7 +21,7 @@ void resize(Axis& axis, int64_t size) {
 // Adds the next axis outwards, merged into the last one if all three tensors allow it.
 void append_axis(Problem& problem, int64_t size, const Offsets& stride) {
   if (size <= 1) return;
-  require(size <= kMaxPositions / problem.units, "an op can walk at most 2^40 elements");
+  require(size <= kMaxPositions / problem.units, "an op can visit at most 2^40 elements");
   problem.units *= size;
   if (problem.rank > 0) {
     Axis& last = problem.axes[problem.rank - 1];
@@ -30,7 +30,7 @@ void append_axis(Problem& problem, int64_t size, const Offsets& stride) {
       return resize(last, last.size * size);
     }
   }
-  require(problem.rank < kMaxAxes, "an op can walk at most 25 dimensions that cannot be merged");
+  require(problem.rank < kMaxAxes, "an op can visit at most 25 dimensions that cannot be merged");
   problem.axes[problem.rank++] = {size, stride, Divider::by(size)};
 }
 
@@ -100,7 +100,7 @@ void finish_axes(Problem& problem, bool is_empty) {
   if (is_empty) problem.units = 0;
 }
 
-// Walks one tensor in the order of its memory. `offsets(stride, weight)` gives each axis' strides.
+// Visits one tensor in the order of its memory. `offsets(stride, weight)` gives each axis' strides.
 template <class MakeOffsets>
 void append_memory_order(Problem& problem, const View& view, const MakeOffsets& offsets) {
   const bool is_empty = view.numel() == 0;
@@ -244,14 +244,16 @@ Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_m
   return job;
 }
 
-Job plan_division(const View& sums, Dtype dtype, bool is_signed, const View& counts, Divisor divisor) {
+Job plan_division(const View& out, const View& sums, Dtype dtype, bool is_signed, const View& counts, Divisor divisor) {
   require(is_reducible(dtype) && dtype != Dtype::kBool, "this dtype has no mean");
   Job job = empty_job(Action::kDivide, dtype, sums.element_size);
   const int64_t rows = job.problem.units = sums.numel() > 0 ? counts.numel() : 0;
   if (rows == 0) return job;
   require(sums.is_contiguous() && counts.is_contiguous() && counts.element_size == 8 && sums.numel() % rows == 0,
           "each row of a contiguous tensor needs one int64 count");
-  job.problem.table = sums.data;
+  require(out.is_contiguous() && have_one_shape(out, sums), "the quotients must be laid out as the sums are");
+  job.problem.table = out.data;
+  job.problem.dense = sums.data;
   job.problem.index = {counts.data, true};
   job.problem.unit = {sums.numel() / rows, {0, sums.element_size, 0}};
   job.reduction.is_signed = is_signed;
@@ -272,7 +274,7 @@ Job plan_loss(const Loss& loss, Dtype dtype, int element_size) {
 }
 
 Job plan_task(Task task, int64_t items, int item_bytes, bool checks) {
-  require(items <= kMaxPositions, "an op can walk at most 2^40 elements");
+  require(items <= kMaxPositions, "an op can visit at most 2^40 elements");
   Job job = empty_job(Action::kTask, Dtype::kOpaque, item_bytes);
   job.task = task;
   job.problem.units = items;
@@ -301,19 +303,19 @@ bool splits_into(const Problem& problem, int64_t unit_bytes) {
   return every_offset % unit_bytes == 0;
 }
 
-Problem fold(const Problem& problem, int64_t elements) {
-  Problem folded = problem;
-  if (elements == 1) return folded;
-  Axis& inner = folded.axes[0];
-  folded.unit = {elements, inner.stride};
-  folded.units /= elements;
+Problem vectorize(const Problem& problem, int64_t elements) {
+  Problem vectorized = problem;
+  if (elements == 1) return vectorized;
+  Axis& inner = vectorized.axes[0];
+  vectorized.unit = {elements, inner.stride};
+  vectorized.units /= elements;
   inner.stride = {0, inner.stride.table * elements, inner.stride.dense * elements};
   resize(inner, inner.size / elements);
-  if (inner.size == 1 && folded.rank > 1) {
-    --folded.rank;
-    std::copy_n(problem.axes + 1, folded.rank, folded.axes);
+  if (inner.size == 1 && vectorized.rank > 1) {
+    --vectorized.rank;
+    std::copy_n(problem.axes + 1, vectorized.rank, vectorized.axes);
   }
-  return folded;
+  return vectorized;
 }
 
 Problem slice(const Problem& problem, int axis, int64_t begin, int64_t end) {

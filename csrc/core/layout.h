@@ -65,8 +65,10 @@ SAFEOPS_API Job plan_value_scan(const View& values, Dtype dtype, Finite finite);
 SAFEOPS_API Job plan_index_scan(const View& indices, const IndexRule& rule, bool reports, const View* copy);
 // `lookup` is a gather of rows whose `dense` is the output, one row a bag; its action is kSum, kMax or kMin.
 SAFEOPS_API Job plan_bags(Request lookup, const View& offsets, const View* scales, bool is_mean);
-// `counts` holds an int64 for each of the rows that `sums` falls into. A row whose count is 0 stays as it is.
-SAFEOPS_API Job plan_division(const View& sums, Dtype dtype, bool is_signed, const View& counts, Divisor divisor);
+// `counts` holds an int64 for each of the rows that `sums` falls into. A row whose count is 0 is not divided.
+// `out` may be `sums`.
+SAFEOPS_API Job plan_division(const View& out, const View& sums, Dtype dtype, bool is_signed, const View& counts,
+                              Divisor divisor);
 SAFEOPS_API Job plan_loss(const Loss& loss, Dtype dtype, int element_size);
 // `item_bytes` is about what one item moves.
 SAFEOPS_API Job plan_task(Task task, int64_t items, int item_bytes, bool checks);
@@ -77,7 +79,9 @@ bool has_contiguous_rows(const Problem& problem);
 // Whether rows split into aligned, contiguous units of this many bytes.
 bool splits_into(const Problem& problem, int64_t unit_bytes);
 // Makes each unit `elements` long, a divisor of row_width(problem).
-Problem fold(const Problem& problem, int64_t elements);
+Problem vectorize(const Problem& problem, int64_t elements);
+// Makes each unit a whole row.
+inline Problem as_rows(const Problem& problem) { return vectorize(problem, row_width(problem)); }
 // Keeps steps [begin, end) of one axis.
 Problem slice(const Problem& problem, int axis, int64_t begin, int64_t end);
 

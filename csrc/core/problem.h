@@ -1,6 +1,6 @@
 // Note [One problem for every op]
 //
-// Each op walks a space of positions in row-major order. At each position it reads an index, and
+// Each op iterates over a space of positions in row-major order. At each position it reads an index, and
 // pairs an element of the `dense` tensor with one of the `table`, which the index shifts along one
 // dimension. A gather copies table to dense; a scatter writes or reduces dense into table.
 //
@@ -92,7 +92,7 @@ struct Problem {
   int64_t indexed_stride;  // of the table, along the dimension that the index selects in
   int element_size;
   bool reads_table;
-  // A scan of one tensor has no table. It walks in memory order, and keeps its row-major position
+  // A scan of one tensor has no table. It goes in memory order, and keeps its row-major position
   // in the table's offsets.
   bool is_reordered;
   SharedRows shared;

@@ -1,8 +1,8 @@
 // The task that checks the index tensors of `x[i, :, j]` and makes one index of them.
 #pragma once
 
+#include "core/fault_record.h"
 #include "core/job.h"
-#include "core/tally.h"
 
 namespace safeops {
 
@@ -78,12 +78,12 @@ struct Subscripts {
     return suspected;
   }
 
-  SAFEOPS_INLINE void tally(Offence offence, int64_t item, Tally& tally) const {
-    if (offence == kBadValue && item < values.units) tally_values(values, item, 0, values.unit.elements, tally);
-    if (offence == kBadValue || item >= count) return;
+  SAFEOPS_INLINE void tally(FaultKind kind, int64_t item, FaultRecord& tally) const {
+    if (kind == kBadValue && item < values.units) tally_values(values, item, 0, values.unit.elements, tally);
+    if (kind == kBadValue || item >= count) return;
     for_each_part(item, [&](int part, int64_t raw) {
       const IndexRule& rule = parts[part].rule;
-      if (kBadIndex + part == offence && rule.offends(rule.resolve(raw))) tally.add({item, raw, {0, 0}});
+      if (kBadIndex + part == kind && rule.offends(rule.resolve(raw))) tally.add({item, raw, {0, 0}});
     });
   }
 };

@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "core/census.h"
+#include "core/fault_record.h"
 #include "core/host_allocator.h"
 #include "core/job.h"
-#include "core/tally.h"
 #include "core/thread_pool.h"
 
 namespace safeops::cpu {
@@ -20,7 +20,7 @@ void use_thread_pool(const ThreadPool& pool);
 // This must be called before the first job.
 void use_host_allocator(const HostAllocator& allocator);
 
-// "avx2" or "baseline": what the row kernels use on this machine.
+// "avx512", "avx2" or "baseline": the widest that the kernels use on this machine.
 const char* instruction_set();
 
 // Asks for huge pages under a fresh output, whose page faults otherwise cost more than the kernel.

@@ -55,7 +55,7 @@ struct Consecutive {};
 // Sums kBytes of each row from byte `column` on, for bags [first, last).
 template <class T, class Index, bool kIsScaled, int kVectorBytes, int64_t kBytes>
 inline void sum_tile(const Bags& given, const Problem& rows, int64_t first, int64_t last, int64_t column,
-                     Findings& found) {
+                     FaultFlags& found) {
   constexpr bool kHasIds = !std::is_same_v<Index, Consecutive>;
   constexpr int kVectors = kBytes / kVectorBytes;
   const Bags bags = given;
@@ -102,12 +102,12 @@ inline void sum_tile(const Bags& given, const Problem& rows, int64_t first, int6
 
 // The last tile of a row may overlap the one before it, and then writes the same results again.
 template <class T, class Index, bool kIsScaled>
-Findings sum_bags_as(const Bags& bags, const Problem& rows, int64_t first, int64_t last) {
+FaultFlags sum_bags_as(const Bags& bags, const Problem& rows, int64_t first, int64_t last) {
   const int64_t bytes = rows.unit_bytes();
   return with_widest_vectors(bytes, [&](auto vector_bytes) {
     constexpr int kVector = vector_bytes;
     constexpr int kMost = std::min<int>(kMostTileBytes, 2 * sizeof(T) * kVector);  // eight registers of totals
-    Findings found;
+    FaultFlags found;
     for (int64_t bag = first; bag < last; bag += kBagsAtOnce) {
       for (int64_t done = 0, tile; done < bytes; done += tile) {
         for (tile = kVector; tile < kMost && tile < bytes - done && 2 * tile <= bytes;) tile *= 2;
@@ -128,9 +128,9 @@ Findings sum_bags_as(const Bags& bags, const Problem& rows, int64_t first, int64
 }
 
 template <class T>
-Findings sum_bags_of(const Bags& bags, const Problem& rows, int64_t first, int64_t last) {
+FaultFlags sum_bags_of(const Bags& bags, const Problem& rows, int64_t first, int64_t last) {
   if (rows.index.data == nullptr) return sum_bags_as<T, Consecutive, false>(bags, rows, first, last);
-  Findings found;
+  FaultFlags found;
   with_index_type(rows, [&](auto index_type) {
     using Index = typename decltype(index_type)::type;
     found = (bags.scales ? sum_bags_as<T, Index, true> : sum_bags_as<T, Index, false>)(bags, rows, first, last);
@@ -147,7 +147,7 @@ bool suits_register_sums(const Job& job, const Problem& rows) {
          rows.unit.stride.table == rows.element_size && rows.unit_bytes() >= 32 && are_ids_contiguous;
 }
 
-Findings sum_bags_in_registers(const Job& job, const Problem& rows, int64_t first, int64_t last) {
+FaultFlags sum_bags_in_registers(const Job& job, const Problem& rows, int64_t first, int64_t last) {
   return (job.dtype == Dtype::kFloat ? sum_bags_of<float> : sum_bags_of<BFloat16>)(job.bags, rows, first, last);
 }
 

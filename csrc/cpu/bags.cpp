@@ -19,14 +19,14 @@ class BagReducer {
       : rows_(rows),
         reduction_(job.reduction),
         bags_(job.bags),
-        places_(job.places),
+        args_(job.args),
         rule_(rows.rule),
         ids_(rows.index),
         id_stride_(rows.rank == 1 ? rows.axes[0].stride.index : 0),
         stride_(rows.unit.stride.table),
         row_stride_(rows.indexed_stride) {}
 
-  Findings reduce(int64_t first, int64_t last) {
+  FaultFlags reduce(int64_t first, int64_t last) {
     const int64_t columns = rows_.unit.elements;
     for (int64_t bag = first; bag < last; ++bag) {
       const int64_t begin = bags_.begin(bag), end = bags_.begin(bag + 1);
@@ -78,7 +78,7 @@ class BagReducer {
         total = extreme(total, widen(term), reduction_.action == Action::kMax, true);
       });
     }
-    if (places_.data) find_places(begin, end, table, 1, &total, position);
+    if (args_.data) find_args(begin, end, table, 1, &total, position);
     const T result = narrow<T>(members == 0 ? 0 : bags_.is_mean ? total / members : total);
     seen_ |= seen | rows_.finite.marks(result);
     store(rows_.dense + position * sizeof(T), result);
@@ -106,7 +106,7 @@ class BagReducer {
         found_.bad_value |= absorb_rows<T>(reduction_, rows_.finite, totals, batch, count, width, stride_);
       }
     }
-    if (places_.data) find_places(begin, end, table, width, totals, position);
+    if (args_.data) find_args(begin, end, table, width, totals, position);
 
     char* const out = rows_.dense + position * sizeof(T);
     if (members == 0) std::fill_n(totals, width, 0);
@@ -116,16 +116,16 @@ class BagReducer {
   }
 
   // Backwards, so that the first of equals is the one that stays.
-  void find_places(int64_t begin, int64_t end, const char* table, int64_t width, const W* extremes, int64_t position) {
-    char* const places = places_.data + 8 * position;
-    for (int64_t i = 0; i < width; ++i) store(places + 8 * i, places_.none);
+  void find_args(int64_t begin, int64_t end, const char* table, int64_t width, const W* extremes, int64_t position) {
+    char* const args = args_.data + 8 * position;
+    for (int64_t i = 0; i < width; ++i) store(args + 8 * i, args_.none);
     for (int64_t id = end - 1; id >= begin; --id) {
       const int64_t index = index_at(id);
       if (!rule_.selects(index)) continue;
       const char* const row = table + index * row_stride_;
       for_each_element<T>(width, stride_, [&](int64_t i, int64_t at) {
-        const int64_t old = load<int64_t>(places + 8 * i), wins = -int64_t{widen(load<T>(row + at)) == extremes[i]};
-        store(places + 8 * i, old ^ ((old ^ index) & wins));
+        const int64_t old = load<int64_t>(args + 8 * i), wins = -int64_t{widen(load<T>(row + at)) == extremes[i]};
+        store(args + 8 * i, old ^ ((old ^ index) & wins));
       });
     }
   }
@@ -133,21 +133,21 @@ class BagReducer {
   const Problem& rows_;
   const Reduction& reduction_;
   const Bags bags_;
-  const Places places_;
+  const ArgExtremes args_;
   const IndexRule rule_;
   const IndexArray ids_;
   const int64_t id_stride_, stride_, row_stride_;
-  Findings found_;
+  FaultFlags found_;
   uint64_t seen_ = 0;
 };
 
-Findings reduce_range(const Job& job, const Problem& rows, int64_t first, int64_t last) {
+FaultFlags reduce_range(const Job& job, const Problem& rows, int64_t first, int64_t last) {
   if (suits_register_sums(job, rows)) return sum_bags_in_registers(job, rows, first, last);
-  Findings found;
+  FaultFlags found;
   with_number(job.dtype, [&](auto number) {
     using T = typename decltype(number)::type;
     if constexpr (std::is_floating_point_v<Wide<T>>) {
-      found = vectorised([&] { return BagReducer<T>(job, rows).reduce(first, last); });
+      found = with_simd([&] { return BagReducer<T>(job, rows).reduce(first, last); });
     }
   });
   return found;
@@ -170,10 +170,10 @@ std::vector<int64_t> first_bags(const Bags& bags, int64_t tasks) {
 
 }  // namespace
 
-Findings reduce_bags(const Job& job) {
-  const Problem rows = fold(job.problem, row_width(job.problem));
+FaultFlags reduce_bags(const Job& job) {
+  const Problem rows = as_rows(job.problem);
   const auto reduce = [&](int64_t first, int64_t last) {
-    Findings found = reduce_range(job, rows, first, last);
+    FaultFlags found = reduce_range(job, rows, first, last);
     for (int64_t at = first * rows.unit.elements; found.bad_value && at < last * rows.unit.elements; ++at) {
       const Bits result = load_bits(rows.dense + at * rows.element_size, rows.element_size);
       if (rows.finite.rejects(result)) found.overflow.add({at, 0, result});
@@ -184,7 +184,7 @@ Findings reduce_bags(const Job& job) {
   const int64_t tasks = std::min(count, task_count((job.bags.ids + count) * (rows.unit_bytes() + 8)));
   if (tasks <= 1) return reduce(0, count);
   const std::vector<int64_t> firsts = first_bags(job.bags, tasks);
-  return gather_findings(tasks, [&](int64_t task) { return reduce(firsts[task], firsts[task + 1]); });
+  return merge_over_tasks(tasks, [&](int64_t task) { return reduce(firsts[task], firsts[task + 1]); });
 }
 
 }  // namespace safeops::cpu

@@ -18,7 +18,7 @@ CensusTally tally_steps(const CensusJob& job, int64_t begin, int64_t end) {
   CensusTally tally;
   const int64_t line = job.is_dense ? job.elements : job.axes[0].size, stride = job.axes[0].strides[CensusJob::kOwn];
   with_word(job.element_size, [&](auto word) {
-    vectorised([&] {
+    with_simd([&] {
       for (int64_t step = begin, count; step < end; step += count) {
         count = std::min({kStretch, end - step, job.is_dense ? line : line - step % line});
         const uint64_t seen = marks_of<typename decltype(word)::type>(job.finite, job.element(step), count, stride);

@@ -23,7 +23,7 @@ struct Counter {
     ++*(kIsByIndex ? counts.counts + index : counts.of_destination(destination - table, claim));
   }
   void skip(char*) {}
-  Findings findings() const { return {}; }
+  FaultFlags flags() const { return {}; }
 };
 
 }  // namespace
@@ -39,9 +39,9 @@ CountedRows::CountedRows(const Job& job, const Problem& rows) : job_(job), rows_
   parallel(copies, [&](int64_t copy) {
     const Counts own = counts_.in(memory_.get() + copy * words);
     std::fill_n(own.counts, words, 0);
-    const Share share = reader_share(rows, copy, copies);
-    is_by_index ? walk<false>(share, Counter<true>{own, rows.table})
-                : walk<false>(share, Counter<false>{own, rows.table});
+    const Partition partition = reader_partition(rows, copy, copies);
+    is_by_index ? iterate<false>(partition, Counter<true>{own, rows.table})
+                : iterate<false>(partition, Counter<false>{own, rows.table});
   });
   counts_ = counts_.in(memory_.get());
   if (copies == 1) return;
@@ -54,18 +54,20 @@ CountedRows::CountedRows(const Job& job, const Problem& rows) : job_(job), rows_
   });
 }
 
-// Calls change(row, count) once for each row that an index names.
+// Calls change(row, count) once for each row that an index names, or for all if they come from another tensor.
 template <class Change>
 void CountedRows::change_named(const Change& change) const {
   const int64_t tasks = task_count(counts_.slots * 8 + std::min(counts_.slots, rows_.units) * rows_.unit_bytes());
   parallel(tasks, [&](int64_t task) {
-    vectorised([&] {
+    with_simd([&] {
       const Counts counts = counts_;
       const Change own = change;
       char* const table = rows_.table;
+      const bool is_copy = job_.dividends() != table;
       const int64_t end = split_point(counts.slots, task + 1, tasks);
       for (int64_t slot = split_point(counts.slots, task, tasks); slot < end; ++slot) {
-        if (counts.counts[slot] != 0) own(table + counts.offset_in(slot), static_cast<int64_t>(counts.counts[slot]));
+        if (counts.counts[slot] != 0 || is_copy)
+          own(table + counts.offset_in(slot), static_cast<int64_t>(counts.counts[slot]));
       }
     });
   });
@@ -84,8 +86,12 @@ void CountedRows::divide() const {
   const int64_t self = job_.divisor == Divisor::kTermsAndSelf;
   with_number(job_.dtype, [&](auto number) {
     using T = typename decltype(number)::type;
-    change_named([self, is_signed = job_.reduction.is_signed, unit = rows_.unit](char* row, int64_t count) {
-      const auto divide = [&](int64_t at) { store(row + at, divided(load<T>(row + at), count + self, is_signed)); };
+    const int64_t to_sums = job_.dividends() - rows_.table;
+    change_named([self, to_sums, is_signed = job_.reduction.is_signed, unit = rows_.unit](char* row, int64_t count) {
+      const int64_t divisor = std::max<int64_t>(count + self, 1);
+      const auto divide = [&](int64_t at) {
+        store(row + at, divided(load<T>(row + to_sums + at), divisor, is_signed));
+      };
       if (std::is_floating_point_v<Wide<T>> && unit.stride.table == sizeof(T)) {
         return for_each_lane<Wide<T>>(unit.elements, [&](int64_t i) { divide(i * sizeof(T)); });
       }

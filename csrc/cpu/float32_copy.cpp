@@ -1,8 +1,8 @@
 // Scatter with a reduction in a 16-bit dtype, through a float32 copy of the table.
 //
 // The copy has the table's layout at twice the size, so the table must have no gaps.
-#include "cpu/halves.h"
 #include "cpu/kernels.h"
+#include "cpu/split_reduction.h"
 
 namespace safeops::cpu {
 namespace {
@@ -23,20 +23,20 @@ Problem onto(const Problem& rows, float* copy) {
 template <class T>
 void copy_in(const char* table, float* copy, T* before, int64_t count) {
   if (before) table = static_cast<const char*>(std::memcpy(before, table, count * sizeof(T)));
-  vectorised([&] {
+  with_simd([&] {
     for_each_element<T>(count, sizeof(T), [&](int64_t i, int64_t at) { copy[i] = widen(load<T>(table + at)); });
   });
 }
 
 template <class T>
-Findings copy_back(const Job& job, char* table, const float* copy, const T* before, int64_t count) {
-  return vectorised([&] {
+FaultFlags copy_back(const Job& job, char* table, const float* copy, const T* before, int64_t count) {
+  return with_simd([&] {
     const MagnitudeTest finite = job.problem.finite, non_finite = finite_test(job.dtype, Finite::kAll);
     const char* const old = before ? reinterpret_cast<const char*>(before) : table;
     const auto has_changed = [&](int64_t i) {
       return bit_cast<uint32_t>(copy[i]) != bit_cast<uint32_t>(widen(load<T>(old + i * sizeof(T))));
     };
-    Findings found;
+    FaultFlags found;
     alignas(64) T results[kTileOf<T>];
     for (int64_t done = 0; done < count; done += kTileOf<T>) {
       const int64_t width = std::min(kTileOf<T>, count - done);
@@ -60,7 +60,7 @@ Findings copy_back(const Job& job, char* table, const float* copy, const T* befo
 }
 
 template <class T>
-Findings reduce_as(const Job& job, const Problem& rows) {
+FaultFlags reduce_as(const Job& job, const Problem& rows) {
   const int outer = rows.rank - 1;
   const int64_t steps = rows.axes[outer].size, step_span = span_of(slice(rows, outer, 0, 1));
   const int64_t tasks = reader_tasks(rows);
@@ -69,11 +69,11 @@ Findings reduce_as(const Job& job, const Problem& rows) {
     const int64_t slab_span = span_of(slice(rows, outer, 0, at_once));
     const auto copies = new_scratch<float>(tasks * slab_span);
     const auto befores = job.is_in_place ? new_scratch<T>(tasks * slab_span) : nullptr;
-    return gather_findings(tasks, [&](int64_t task) {
+    return merge_over_tasks(tasks, [&](int64_t task) {
       float* const copy = copies.get() + task * slab_span;
       T* const before = befores ? befores.get() + task * slab_span : nullptr;
       const int64_t end = split_point(steps, task + 1, tasks);
-      Findings found;
+      FaultFlags found;
       for (int64_t step = split_point(steps, task, tasks); step < end; step += at_once) {
         const Problem slab = slice(rows, outer, step, std::min(step + at_once, end));
         copy_in<T>(slab.table, copy, before, span_of(slab));
@@ -90,9 +90,9 @@ Findings reduce_as(const Job& job, const Problem& rows) {
   const auto before_at = [&](int64_t begin) { return before ? before.get() + begin : nullptr; };
   on_every_part(span, [&](int64_t begin, int64_t end) {
     copy_in<T>(rows.table + begin * sizeof(T), copy.get() + begin, before_at(begin), end - begin);
-    return Findings{};
+    return FaultFlags{};
   });
-  Findings found = update_all<T>(job, onto(rows, copy.get()), span);
+  FaultFlags found = update_all<T>(job, onto(rows, copy.get()), span);
   found.merge(on_every_part(span, [&](int64_t begin, int64_t end) {
     return copy_back<T>(job, rows.table + begin * sizeof(T), copy.get() + begin, before_at(begin), end - begin);
   }));
@@ -106,7 +106,7 @@ bool suits_float32_copy(const Job& job, const Problem& rows) {
   return job.dtype != Dtype::kComplexHalf && span > 0 && span <= kMostElementsPerUnit * rows.units;
 }
 
-Findings reduce_in_float32_copy(const Job& job, const Problem& rows) {
+FaultFlags reduce_in_float32_copy(const Job& job, const Problem& rows) {
   return job.dtype == Dtype::kHalf ? reduce_as<Half>(job, rows) : reduce_as<BFloat16>(job, rows);
 }
 

@@ -4,30 +4,30 @@
 #include <optional>
 
 #include "core/counts.h"
+#include "cpu/iterator.h"
 #include "cpu/scratch.h"
-#include "cpu/walk.h"
 
 namespace safeops::cpu {
 
 // kScan, kGather or kAssign.
-Findings move(const Problem& problem, Action action);
+FaultFlags move(const Problem& problem, Action action);
 
 // kScan, for a problem without contiguous rows or with no values to test.
-Findings scan_lines(const Problem& problem);
-// The exact account of the bad indices of a problem folded into rows.
-Tally tally_indices(const Problem& rows);
+FaultFlags scan_lines(const Problem& problem);
+// The exact account of the bad indices of a problem whose units are rows.
+FaultRecord tally_indices(const Problem& rows);
 
-Findings sanitize(const Job& job);
+FaultFlags sanitize(const Job& job);
 
-// kSum, kProduct, kMax or kMin, of a problem folded into rows. Each gives the same result, and
+// kSum, kProduct, kMax or kMin, of a problem whose units are rows. Each gives the same result, and
 // suits other sizes and dtypes.
-Findings reduce_in_place(const Job& job, const Problem& rows);  // for a dtype that is its own accumulator
+FaultFlags reduce_in_place(const Job& job, const Problem& rows);  // for a dtype that is its own accumulator
 bool suits_float32_copy(const Job& job, const Problem& rows);
-Findings reduce_in_float32_copy(const Job& job, const Problem& rows);
-Findings reduce_sorted(const Job& job, const Problem& rows);
+FaultFlags reduce_in_float32_copy(const Job& job, const Problem& rows);
+FaultFlags reduce_sorted(const Job& job, const Problem& rows);
 
-// kMax or kMin that also notes the places.
-Findings reduce_with_places(const Job& job, const Problem& rows);
+// kMax or kMin that also notes the positions.
+FaultFlags reduce_with_args(const Job& job, const Problem& rows);
 
 // See Note [Counts].
 class CountedRows {
@@ -53,8 +53,8 @@ void spread(const Job& job);
 std::optional<Fault> run_task(const Job& job);
 
 // This one may have no unit at all.
-Findings reduce_bags(const Job& job);
+FaultFlags reduce_bags(const Job& job);
 bool suits_register_sums(const Job& job, const Problem& rows);
-Findings sum_bags_in_registers(const Job& job, const Problem& rows, int64_t first_bag, int64_t last_bag);
+FaultFlags sum_bags_in_registers(const Job& job, const Problem& rows, int64_t first_bag, int64_t last_bag);
 
 }  // namespace safeops::cpu

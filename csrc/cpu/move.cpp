@@ -79,7 +79,7 @@ struct Mover {
   void skip([[maybe_unused]] char* dense) {
     if constexpr (kAction == Action::kGather) copier.clear(dense);
   }
-  Findings findings() const { return {false, copier.saw_bad_value(), {}}; }
+  FaultFlags flags() const { return {false, copier.saw_bad_value(), {}}; }
 };
 
 // The hardware takes several lines to notice that a new row has begun. So each row is copied one step late, while
@@ -113,7 +113,7 @@ struct WideRowGatherer {
     to = next_to;
   }
   void skip(char* dense) const { std::memset(dense, 0, bytes); }
-  Findings findings() {
+  FaultFlags flags() {
     visit(from, nullptr, 0);
     return {false, rest.saw_bad_value() || rest.finite.fails(marks_in(seen)), {}};
   }
@@ -124,40 +124,40 @@ struct Sanitizer {
 
   void visit(char*, char* dense, int64_t index) { store(dense, index); }
   void skip(char* dense) { store(dense, replacement); }
-  Findings findings() const { return {}; }
+  FaultFlags flags() const { return {}; }
 };
 
 template <Action kAction, class Kernel>
-Findings on_every_share(const Problem& problem, const Kernel& kernel) {
-  if constexpr (kAction == Action::kAssign) return on_every_writer(Writers(problem), kernel);
+FaultFlags on_every_partition(const Problem& problem, const Kernel& kernel) {
+  if constexpr (kAction == Action::kAssign) return on_every_writer(problem, kernel);
   return on_every_reader(problem, kernel);
 }
 
 template <Action kAction, int64_t kBytes>
-Findings move_rows_of(const Share& share) {
-  const Mover<kAction, RowCopier<kBytes>> mover{{share.problem.finite, share.problem.unit_bytes()}};
-  return vectorised([&] {
-    if constexpr (kAction == Action::kAssign) return walk_written_rows(share, mover);
-    return walk<kAction == Action::kGather>(share, mover);
+FaultFlags move_rows_of(const Partition& partition) {
+  const Mover<kAction, RowCopier<kBytes>> mover{{partition.problem.finite, partition.problem.unit_bytes()}};
+  return with_simd([&] {
+    if constexpr (kAction == Action::kAssign) return iterate_written_rows(partition, mover);
+    return iterate<kAction == Action::kGather>(partition, mover);
   });
 }
 
 template <Action kAction>
-Findings move_rows_as(const Share& share) {
+FaultFlags move_rows_as(const Partition& partition) {
   if constexpr (kAction == Action::kGather) {
-    const int64_t bytes = share.problem.unit_bytes();
+    const int64_t bytes = partition.problem.unit_bytes();
     if (bytes > kPrefetchedBytes) {
       return with_widest_vectors(bytes, [&](auto vector_bytes) {
-        return walk<true>(share, WideRowGatherer<vector_bytes>(share.problem.finite, bytes));
+        return iterate<true>(partition, WideRowGatherer<vector_bytes>(partition.problem.finite, bytes));
       });
     }
     switch (bytes) {
-      case 16: return move_rows_of<kAction, 16>(share);
-      case 32: return move_rows_of<kAction, 32>(share);
-      case 64: return move_rows_of<kAction, 64>(share);
+      case 16: return move_rows_of<kAction, 16>(partition);
+      case 32: return move_rows_of<kAction, 32>(partition);
+      case 64: return move_rows_of<kAction, 64>(partition);
     }
   }
-  return move_rows_of<kAction, 0>(share);
+  return move_rows_of<kAction, 0>(partition);
 }
 
 // Assigns rows that are not contiguous on both sides. The source may be one value for the whole row.
@@ -182,43 +182,49 @@ struct StridedRowWriter {
   bool saw_bad_value() const { return finite.fails(seen); }
 };
 
-Findings write_strided_rows(const Problem& problem) {
-  const Problem rows = fold(problem, row_width(problem));
-  Findings findings;
+FaultFlags write_strided_rows(const Problem& problem) {
+  const Problem rows = as_rows(problem);
+  FaultFlags flags;
   with_word(rows.element_size, [&](auto word) {
-    const Mover<Action::kAssign, StridedRowWriter<typename decltype(word)::type>> mover{{rows.finite, rows.unit}};
-    findings = on_every_writer(Writers(rows), [&](const Share& share) { return walk_written_rows(share, mover); });
+    using Writer = Mover<Action::kAssign, StridedRowWriter<typename decltype(word)::type>>;
+    flags = on_every_writer(rows, [&](const Partition& partition) {
+      return iterate_written_rows(partition, Writer{{rows.finite, partition.problem.unit}});
+    });
   });
-  return findings;
+  return flags;
 }
 
 template <Action kAction>
-Findings move_as(const Problem& problem) {
+FaultFlags move_as(const Problem& problem) {
   if (has_contiguous_rows(problem)) {
     const auto move_rows = move_rows_as<kAction>;
     const int64_t width = row_width(problem),
                   tasks = std::min(task_count(problem.units * problem.element_size), width / 2);
-    if (problem.units / width >= tasks) return on_every_share<kAction>(fold(problem, width), move_rows);
+    if (problem.units / width >= tasks) return on_every_partition<kAction>(vectorize(problem, width), move_rows);
     // Too few rows to go round: each thread takes some columns of all of them.
-    return gather_findings(tasks, [&](int64_t task) {
+    return merge_over_tasks(tasks, [&](int64_t task) {
       const Problem part = slice(problem, 0, split_point(width, task, tasks), split_point(width, task + 1, tasks));
-      return move_rows(whole(fold(part, row_width(part))));
+      return move_rows(whole(as_rows(part)));
     });
   }
-  Findings findings;
+  FaultFlags flags;
   if constexpr (kAction != Action::kScan)
     with_word(problem.element_size, [&](auto word) {
       using Word = typename decltype(word)::type;
-      findings = on_every_share<kAction>(problem, [&](const Share& share) {
-        return walk<false>(share, Mover<kAction, ElementCopier<Word>>{{problem.finite}});
+      flags = on_every_partition<kAction>(problem, [&](const Partition& partition) {
+        const Mover<kAction, ElementCopier<Word>> mover{{problem.finite}};
+        if constexpr (kAction == Action::kAssign) {
+          if (partition.owners) return iterate_owned(partition, mover);
+        }
+        return iterate<false>(partition, mover);
       });
     });
-  return findings;
+  return flags;
 }
 
 }  // namespace
 
-Findings move(const Problem& problem, Action action) {
+FaultFlags move(const Problem& problem, Action action) {
   if (action == Action::kGather) return move_as<Action::kGather>(problem);
   // With few rows, threads would rather share their columns.
   const int64_t width = row_width(problem);
@@ -230,9 +236,10 @@ Findings move(const Problem& problem, Action action) {
   return has_rows ? move_as<Action::kScan>(problem) : scan_lines(problem);
 }
 
-Findings sanitize(const Job& job) {
-  return on_every_reader(job.problem,
-                         [&](const Share& share) { return walk<false>(share, Sanitizer{job.problem.rule.skipped}); });
+FaultFlags sanitize(const Job& job) {
+  return on_every_reader(job.problem, [&](const Partition& partition) {
+    return iterate<false>(partition, Sanitizer{job.problem.rule.skipped});
+  });
 }
 
 }  // namespace safeops::cpu

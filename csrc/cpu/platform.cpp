@@ -70,7 +70,7 @@ bool has_avx512() {
 #endif
 }
 
-const char* instruction_set() { return has_avx2() ? "avx2" : "baseline"; }
+const char* instruction_set() { return has_avx512() ? "avx512" : has_avx2() ? "avx2" : "baseline"; }
 
 void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t bytes) {
   static const bool is_refused = environment_says("SAFEOPS_HUGE_PAGES", "0");

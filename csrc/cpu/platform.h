@@ -45,7 +45,7 @@ __attribute__((target("avx512f,avx512bw,avx512vl"), flatten)) auto with_avx512(c
 #endif
 
 template <class Body>
-__attribute__((flatten)) auto vectorised(const Body& body) {
+__attribute__((flatten)) auto with_simd(const Body& body) {
 #if defined(__x86_64__)
   if (has_avx2()) return with_avx2(body);
 #endif
@@ -66,7 +66,7 @@ auto with_widest_vectors([[maybe_unused]] int64_t row_bytes, const Body& body) {
 #if defined(__x86_64__)
   if (row_bytes >= 64 && has_avx512()) return with_avx512([&] { return body(std::integral_constant<int, 64>{}); });
 #endif
-  return vectorised([&] { return body(std::integral_constant<int, 32>{}); });
+  return with_simd([&] { return body(std::integral_constant<int, 32>{}); });
 }
 
 }  // namespace safeops::cpu

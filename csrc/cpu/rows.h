@@ -7,6 +7,10 @@ namespace safeops::cpu {
 
 using Words = uint64_t __attribute__((vector_size(32)));
 
+// The bits of a number of 2, 4 or 8 bytes.
+template <class T>
+using WordOf = std::conditional_t<sizeof(T) == 2, uint16_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+
 // Columns whose running totals stay in the first-level cache.
 template <class T>
 inline constexpr int64_t kTileOf = 4096 / sizeof(Wide<T>);
@@ -18,6 +22,7 @@ inline void for_each_element(int64_t count, int64_t stride, const Body& body) {
 #pragma GCC ivdep  // no caller reads in one step what it wrote in another
     for (int64_t i = 0; i < count; ++i) body(i, i * int64_t{sizeof(T)});
   } else {
+#pragma GCC unroll 4
     for (int64_t i = 0; i < count; ++i) body(i, i * stride);
   }
 }

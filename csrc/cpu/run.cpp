@@ -6,22 +6,22 @@
 namespace safeops::cpu {
 namespace {
 
-Tally recount(const Job& job, Offence offence) {
+FaultRecord recount(const Job& job, FaultKind kind) {
   const Bags& bags = job.bags;
-  if (offence == kBadOffset) {
-    return tally_each(bags.offset_count, 1, [&](int64_t bag, Tally& tally) { tally_offset(bags, bag, tally); });
+  if (kind == kBadOffset) {
+    return tally_each(bags.offset_count, 1, [&](int64_t bag, FaultRecord& tally) { tally_offset(bags, bag, tally); });
   }
-  const Problem rows = fold(job.problem, row_width(job.problem));
+  const Problem rows = as_rows(job.problem);
   const bool has_bags = job.action == Action::kBag;
-  if (offence == kBadIndex && !has_bags) return tally_indices(rows);
-  return tally_each(has_bags ? bags.count : rows.units, reader_tasks(rows), [&](int64_t item, Tally& tally) {
-    if (has_bags) return tally_bag(rows, bags, offence, item, 0, rows.unit.elements, tally);
+  if (kind == kBadIndex && !has_bags) return tally_indices(rows);
+  return tally_each(has_bags ? bags.count : rows.units, reader_tasks(rows), [&](int64_t item, FaultRecord& tally) {
+    if (has_bags) return tally_bag(rows, bags, kind, item, 0, rows.unit.elements, tally);
     tally_values(rows, item, 0, rows.unit.elements, tally);
   });
 }
 
 bool has_bad_offset(const Bags& bags) {
-  return vectorised([bags] {
+  return with_simd([bags] {
     int64_t descents = 0;
     const auto count_descents = [&](auto offset_type) {
       using Offset = typename decltype(offset_type)::type;
@@ -34,24 +34,24 @@ bool has_bad_offset(const Bags& bags) {
   });
 }
 
-std::optional<Fault> diagnose(const Job& job, const Findings& findings) {
+std::optional<Fault> diagnose(const Job& job, const FaultFlags& flags) {
   const bool reports_indices = job.problem.reports_indices;
-  const std::pair<Offence, bool> suspicions[] = {
+  const std::pair<FaultKind, bool> suspicions[] = {
       {kBadOffset, job.action == Action::kBag && reports_indices && has_bad_offset(job.bags)},
-      {kBadIndex, findings.bad_index && reports_indices},
-      {kBadValue, findings.bad_value},
-      {kBadScale, findings.bad_value && job.bags.scales}};
-  for (const auto& [offence, is_suspected] : suspicions) {
+      {kBadIndex, flags.bad_index && reports_indices},
+      {kBadValue, flags.bad_value},
+      {kBadScale, flags.bad_value && job.bags.scales}};
+  for (const auto& [kind, is_suspected] : suspicions) {
     if (!is_suspected) continue;
-    if (const Tally tally = recount(job, offence); tally.count > 0)
-      return Fault{offence, tally, next_sequence_number()};
+    if (const FaultRecord tally = recount(job, kind); tally.count > 0)
+      return Fault{kind, tally, next_sequence_number()};
   }
-  if (findings.overflow.count > 0) return Fault{kOverflow, findings.overflow, next_sequence_number()};
+  if (flags.overflow.count > 0) return Fault{kOverflow, flags.overflow, next_sequence_number()};
   return std::nullopt;
 }
 
-Findings combine_terms(const Job& job, const Problem& rows) {
-  if (job.places.data) return reduce_with_places(job, rows);
+FaultFlags combine_terms(const Job& job, const Problem& rows) {
+  if (job.args.data) return reduce_with_args(job, rows);
   if (rows.shared.numbers) return reduce_sorted(job, rows);
   bool is_wide = false;
   with_number(job.dtype, [&](auto number) {
@@ -62,32 +62,32 @@ Findings combine_terms(const Job& job, const Problem& rows) {
   return suits_float32_copy(job, rows) ? reduce_in_float32_copy(job, rows) : reduce_sorted(job, rows);
 }
 
-Findings reduce(const Job& job) {
-  const Problem rows = fold(job.problem, row_width(job.problem));
+FaultFlags reduce(const Job& job) {
+  const Problem rows = as_rows(job.problem);
   if (!job.starts_afresh && job.divisor == Divisor::kNone) return combine_terms(job, rows);
   const CountedRows counted(job, rows);
   if (job.starts_afresh) counted.reset();
-  const Findings findings = combine_terms(job, rows);
+  const FaultFlags flags = combine_terms(job, rows);
   if (job.divisor != Divisor::kNone) counted.divide();
-  return findings;
+  return flags;
 }
 
-Findings fill(const Job& job) {
+FaultFlags fill(const Job& job) {
   Problem problem = job.problem;
   problem.dense = reinterpret_cast<char*>(const_cast<Bits*>(&job.constant));
   return move(problem, Action::kAssign);
 }
 
-Findings run_kernel(const Job& job) {
+FaultFlags run_kernel(const Job& job) {
   switch (job.action) {
     case Action::kScan:
     case Action::kAssign:
     case Action::kGather: return move(job.problem, job.action);
     case Action::kFill: return fill(job);
-    case Action::kSpread: return spread(job), Findings{};
+    case Action::kSpread: return spread(job), FaultFlags{};
     case Action::kSanitize: return sanitize(job);
     case Action::kBag: return reduce_bags(job);
-    case Action::kDivide: return CountedRows(job).divide(), Findings{};
+    case Action::kDivide: return CountedRows(job).divide(), FaultFlags{};
     case Action::kLoss: throw std::logic_error("safeops: on the CPU, a loss is stock's to compute");
     default: return reduce(job);
   }

@@ -33,7 +33,7 @@ struct TermLister {
     terms.push_back({static_cast<uint64_t>(to_key.divide(destination - table)), dense});
   }
   void skip(char*) {}
-  Findings findings() const { return {}; }
+  FaultFlags flags() const { return {}; }
 };
 
 // Stable, so that terms combine in the order of the index.
@@ -53,8 +53,8 @@ void sort_by_key(ScratchVector<Term>& terms, uint64_t key_count) {
 }
 
 template <class T>
-inline Findings reduce_runs(const Job& job, const Problem& rows, const ScratchVector<Term>& terms,
-                            int64_t bytes_per_key) {
+inline FaultFlags reduce_runs(const Job& job, const Problem& rows, const ScratchVector<Term>& terms,
+                              int64_t bytes_per_key) {
   constexpr int64_t kTile = kTileOf<T>;
   alignas(64) Wide<T> totals[kTile];
   alignas(64) T results[kTile];
@@ -66,7 +66,7 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const ScratchVe
   const auto source_of = [&](const Term& term) {
     return shared.numbers ? rows.dense + load<int64_t>(term.dense) * shared.stride : term.dense;
   };
-  Findings found;
+  FaultFlags found;
 
   for (size_t begin = 0, end; begin < terms.size(); begin = end) {
     for (end = begin + 1; end < terms.size() && terms[end].key == terms[begin].key;) ++end;
@@ -111,7 +111,7 @@ inline Findings reduce_runs(const Job& job, const Problem& rows, const ScratchVe
 
 }  // namespace
 
-Findings reduce_sorted(const Job& job, const Problem& rows) {
+FaultFlags reduce_sorted(const Job& job, const Problem& rows) {
   Problem listed = rows;
   if (rows.shared.numbers) {  // the ids are contiguous, so there is one axis
     listed.dense = const_cast<char*>(rows.shared.numbers);
@@ -121,10 +121,10 @@ Findings reduce_sorted(const Job& job, const Problem& rows) {
   const KeySpace space = key_space(rows);
   std::vector<ScratchVector<Term>> terms(writers.tasks());
   // Every allocation comes before the first write, so that running out leaves the table as it was.
-  Findings findings = gather_findings(writers.tasks(), [&](int64_t task) {
+  FaultFlags flags = merge_over_tasks(writers.tasks(), [&](int64_t task) {
     terms[task].reserve(rows.units / writers.tasks() * 9 / 8);
     const TermLister lister{terms[task], rows.table, Divider::by(space.bytes_per_key), rows.shared.numbers != nullptr};
-    const Findings found = walk_written_rows(writers.share(task), lister);
+    const FaultFlags found = iterate_written_rows(writers.partition(task), lister);
     sort_by_key(terms[task], space.count);
     return found;
   });
@@ -132,12 +132,12 @@ Findings reduce_sorted(const Job& job, const Problem& rows) {
   with_number(job.dtype, [&](auto number) {
     using T = typename decltype(number)::type;
     if constexpr (!std::is_same_v<T, Wide<T>> || std::is_floating_point_v<T>) {
-      findings.merge(gather_findings(writers.tasks(), [&](int64_t task) {
-        return vectorised([&] { return reduce_runs<T>(job, rows, terms[task], space.bytes_per_key); });
+      flags.merge(merge_over_tasks(writers.tasks(), [&](int64_t task) {
+        return with_simd([&] { return reduce_runs<T>(job, rows, terms[task], space.bytes_per_key); });
       }));
     }
   });
-  return findings;
+  return flags;
 }
 
 }  // namespace safeops::cpu

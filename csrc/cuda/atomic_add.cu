@@ -47,7 +47,7 @@ __device__ __forceinline__ void add_and_look(const Problem& problem, const Reduc
 
 // A unit is kCount contiguous elements. See Note [A hot row].
 template <class T, int kCount>
-__global__ __launch_bounds__(kThreads, 2) void atomic_add_kernel(const __grid_constant__ Walk walk,
+__global__ __launch_bounds__(kThreads, 2) void atomic_add_kernel(const __grid_constant__ Iterator iter,
                                                                  const __grid_constant__ HotSearch search,
                                                                  const __grid_constant__ Reduction reduction,
                                                                  const MagnitudeTest huge, const WholeWords words,
@@ -56,53 +56,54 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_add_kernel(const __grid_co
   const auto is_rare = [&](int64_t offset, const Pack<T, kCount>& addends) {
     return (kHoldsFloats<T> && huge.rejects(addends)) || (sizeof(addends) == 2 && !words.hold(offset));
   };
-  HotTotal<T, kCount, Combiner<T, Combining::kSum>> hot(walk, search, {reduction});
-  visit(walk, sink, [&](const Batch& batch) {
+  HotTotal<T, kCount, Combiner<T, Combining::kSum>> hot(iter, search, {reduction});
+  visit(iter, sink, [&](const Batch& batch) {
     Pack<T, kCount> packs[kInFlight];
-    const uint64_t seen = load_batch(walk, batch, walk.dense, batch.dense, packs);
+    const uint64_t seen = load_batch(iter, batch, iter.dense, batch.dense, packs);
     unsigned rare_slots = 0;
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
       if (!batch.is_selected[slot]) continue;
       Pack<T, kCount>& addends = packs[slot];
       scale(reduction, addends);
-      // A huge addend of the hot row is rare too: in a register, nobody would see it overflow.
+      // A huge addend of the hot row is rare too: a register may overflow where the table, of the other sign, would
+      // not.
       if (hot.takes(batch.indices[slot]) && !(kHoldsFloats<T> && huge.rejects(addends))) {
         hot.absorb(addends);
       } else if (is_rare(batch.table[slot], addends)) {
         rare_slots |= 1 << slot;
       } else {
-        add_pack(walk.table + batch.table[slot], addends);
+        add_pack(iter.table + batch.table[slot], addends);
       }
     }
     // Apart, rolled up and read again, or the rare path would set the kernel's registers and size.
 #pragma unroll 1
     for (int slot = 0; rare_slots >> slot != 0; ++slot) {
       if ((rare_slots >> slot & 1) == 0) continue;
-      const Offsets offsets = walk.locate(batch.units[0] + slot * walk.threads);
-      const int64_t index = walk.rule.resolve(walk.index.at(offsets.index));
-      auto addends = load_whole<Pack<T, kCount>>(walk.dense + offsets.dense);
+      const Offsets offsets = iter.locate(batch.units[0] + slot * iter.threads);
+      const int64_t index = iter.rule.resolve(iter.index.at(offsets.index));
+      auto addends = load_whole<Pack<T, kCount>>(iter.dense + offsets.dense);
       scale(reduction, addends);
-      if (walk.rule.selects(index))
-        add_and_look(walk, reduction, sink, offsets.table + index * walk.indexed_stride, addends);
+      if (iter.rule.selects(index))
+        add_and_look(iter, reduction, sink, offsets.table + index * iter.indexed_stride, addends);
     }
     return seen;
   });
-  hot.flush(walk, search, [&](int64_t offset, const Pack<Wide<T>, kCount>& wide) {
+  hot.flush(iter, search, [&](int64_t offset, const Pack<Wide<T>, kCount>& wide) {
     Pack<T, kCount> totals;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) totals.values[i] = narrow<T>(wide.values[i]);
-    is_rare(offset, totals) ? add_and_look(walk, reduction, sink, offset, totals)
-                            : add_pack(walk.table + offset, totals);
+    is_rare(offset, totals) ? add_and_look(iter, reduction, sink, offset, totals)
+                            : add_pack(iter.table + offset, totals);
   });
 }
 
 template <class T, int kCount>
 void start_adding(const Job& job, const Launch& launch) {
-  const auto [walk, search] = HotWalk::over(fold(job.problem, kCount), launch);
-  const MagnitudeTest huge = walk.finite.enabled() ? huge_addend_test(job.dtype) : MagnitudeTest{};
+  const auto [iter, search] = HotRowIterator::over(vectorize(job.problem, kCount), launch);
+  const MagnitudeTest huge = iter.finite.enabled() ? huge_addend_test(job.dtype) : MagnitudeTest{};
   const WholeWords words = sizeof(T) * kCount == 2 ? WholeWords::of(job.problem) : WholeWords{};
-  start_blocks(atomic_add_kernel<T, kCount>, launch, walk.blocks, walk, search, job.reduction, huge, words,
+  start_blocks(atomic_add_kernel<T, kCount>, launch, iter.blocks, iter, search, job.reduction, huge, words,
                launch.sink);
 }
 

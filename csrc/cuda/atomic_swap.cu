@@ -29,7 +29,7 @@ struct Cell {
 
 // A unit is kCount contiguous elements, in one word. See Note [A hot row].
 template <class T, int kCount, Combining kHow>
-__global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_constant__ Walk walk,
+__global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_constant__ Iterator iter,
                                                                   const __grid_constant__ HotSearch search,
                                                                   const __grid_constant__ Reduction reduction,
                                                                   const __grid_constant__ Sink sink) {
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_c
   if (scan_faulted(sink)) return;
 
   const Combiner<T, kHow> combine{reduction};
-  const auto cell_at = [&](int64_t offset) { return Cell<Terms>{walk.table + offset}; };
+  const auto cell_at = [&](int64_t offset) { return Cell<Terms>{iter.table + offset}; };
   const auto merged = [&](Terms values, const auto& terms) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -58,13 +58,13 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_c
   // Only the thread whose swap took an element out of the finite range finds anything to report.
   const auto look_for_overflows = [&](int64_t offset, const auto& terms, Word replaced) {
     const Terms before = cell_at(offset).in(replaced), after = merged(before, terms);
-    if (walk.finite.rejects(after)) {
-      report_overflows(walk, reduction.order, sink, offset, bits_of(before), bits_of(after), kCount);
+    if (iter.finite.rejects(after)) {
+      report_overflows(iter, reduction.order, sink, offset, bits_of(before), bits_of(after), kCount);
     }
   };
 
-  HotTotal<T, kCount, Combiner<T, kHow>> hot(walk, search, combine);
-  visit(walk, sink, [&](const Batch& batch) {
+  HotTotal<T, kCount, Combiner<T, kHow>> hot(iter, search, combine);
+  visit(iter, sink, [&](const Batch& batch) {
     Word cells[kInFlight];
     bool is_pending[kInFlight];
     unsigned swapped_slots = 0;
@@ -75,7 +75,7 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_c
       swapped_slots |= is_pending[slot] << slot;
     }
     Terms terms[kInFlight];
-    const uint64_t marks = load_batch(walk, batch, walk.dense, batch.dense, terms);
+    const uint64_t marks = load_batch(iter, batch, iter.dense, batch.dense, terms);
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
       if constexpr (kHow == Combining::kAny) scale(reduction, terms[slot]);
@@ -93,13 +93,13 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_c
     }
     // Rolled up, or the rare path would set the kernel's registers and size.
 #pragma unroll 1
-    for (int slot = 0; kMayOverflow && walk.finite.enabled() && swapped_slots >> slot != 0; ++slot) {
+    for (int slot = 0; kMayOverflow && iter.finite.enabled() && swapped_slots >> slot != 0; ++slot) {
       if (swapped_slots >> slot & 1) look_for_overflows(pick(batch.table, slot), pick(terms, slot), pick(cells, slot));
     }
     return marks;
   });
   // Not narrowed first: a part of a product may leave the range of the dtype though the whole does not.
-  hot.flush(walk, search, [&](int64_t offset, const auto& totals) {
+  hot.flush(iter, search, [&](int64_t offset, const auto& totals) {
     Word seen = peek(cell_at(offset).word());
     while (offer(offset, totals, seen)) continue;
     if (kMayOverflow) look_for_overflows(offset, totals, seen);
@@ -108,8 +108,8 @@ __global__ __launch_bounds__(kThreads, 2) void atomic_swap_kernel(const __grid_c
 
 template <class T, int kCount, Combining kHow>
 void start_swapping(const Job& job, const Launch& launch) {
-  const auto [walk, search] = HotWalk::over(fold(job.problem, kCount), launch);
-  start_blocks(atomic_swap_kernel<T, kCount, kHow>, launch, walk.blocks, walk, search, job.reduction, launch.sink);
+  const auto [iter, search] = HotRowIterator::over(vectorize(job.problem, kCount), launch);
+  start_blocks(atomic_swap_kernel<T, kCount, kHow>, launch, iter.blocks, iter, search, job.reduction, launch.sink);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Bags and segments.
 #include "core/bags.h"
+#include "cuda/iterator.cuh"
 #include "cuda/kernels.cuh"
-#include "cuda/walk.cuh"
 
 namespace safeops::cuda {
 namespace {
@@ -110,12 +110,12 @@ __device__ __forceinline__ Pack<T, kCount> reduce_bag(const Problem& rows, const
 
 // Reads the bag again, from the cache, until each of its extremes has turned up.
 template <class T, int kCount>
-__device__ __forceinline__ void find_places(const Problem& rows, const Bags& bags, const Places& places, int64_t bag,
-                                            int64_t pack, const Pack<T, kCount>& extremes, int64_t position) {
+__device__ __forceinline__ void find_args(const Problem& rows, const Bags& bags, const ArgExtremes& args, int64_t bag,
+                                          int64_t pack, const Pack<T, kCount>& extremes, int64_t position) {
   const char* const table = rows.table + pack * kCount * rows.unit.stride.table;
   unsigned missing = (1u << kCount) - 1;
   const auto note = [&](int i, int64_t place) {
-    store_whole(places.data + 8 * (position + i), place);
+    store_whole(args.data + 8 * (position + i), place);
     missing &= ~(1u << i);
   };
 #pragma unroll 1
@@ -130,7 +130,7 @@ __device__ __forceinline__ void find_places(const Problem& rows, const Bags& bag
   }
 #pragma unroll 1
   for (int i = 0; missing != 0; ++i) {
-    if (missing >> i & 1) note(i, places.none);
+    if (missing >> i & 1) note(i, args.none);
   }
 }
 
@@ -139,7 +139,7 @@ __device__ __forceinline__ void find_places(const Problem& rows, const Bags& bag
 template <class T, int kCount, bool kIsSum>
 __global__ __launch_bounds__(kThreads,
                              2) void bag_kernel(const __grid_constant__ Problem rows, const __grid_constant__ Bags bags,
-                                                const bool is_max, const __grid_constant__ Places places,
+                                                const bool is_max, const __grid_constant__ ArgExtremes args,
                                                 const __grid_constant__ Crew crew, const __grid_constant__ Sink sink) {
   Suspicions suspicions;
   uint64_t results_seen = 0;
@@ -151,7 +151,7 @@ __global__ __launch_bounds__(kThreads,
     if (!leads || bag >= bags.count) return;
     results_seen |= rows.finite.marks(results);
     store_whole(rows.dense + position_of(bag, pack) * sizeof(T), results);
-    if (!kIsSum && places.data) find_places(rows, bags, places, bag, pack, results, position_of(bag, pack));
+    if (!kIsSum && args.data) find_args(rows, bags, args, bag, pack, results, position_of(bag, pack));
   });
 
   const unsigned suspected =
@@ -162,8 +162,8 @@ __global__ __launch_bounds__(kThreads,
   // Only bad offsets make bags overlap, and they outrank whatever is then counted twice.
 #pragma unroll 1
   for (int rank = kBadOffset; rank <= kOverflow; ++rank) {
-    const auto offence = static_cast<Offence>(rank);
-    report(sink, offence, suspected >> rank & 1, [&](Tally& tally) {
+    const auto kind = static_cast<FaultKind>(rank);
+    report(sink, kind, suspected >> rank & 1, [&](FaultRecord& tally) {
       const auto tally_ids = [&](int64_t first, int64_t end, const int64_t (&indices)[kInFlight]) {
 #pragma unroll
         for (int slot = 0; slot < kInFlight; ++slot) {
@@ -172,10 +172,10 @@ __global__ __launch_bounds__(kThreads,
         }
       };
       crew.for_each_own_item(bags.offset_count, [&](int64_t bag, int64_t pack) {
-        if (offence == kBadIndex && pack == 0) crew.for_each_own_turn(rows, bags, bag, tally_ids);
-        if (offence == kBadOffset && leads && pack == 0 && bag < bags.offset_count) tally_offset(bags, bag, tally);
-        if (offence <= kBadIndex || !leads || bag >= bags.count) return;
-        if (offence != kOverflow) return tally_bag(rows, bags, offence, bag, pack * kCount, (pack + 1) * kCount, tally);
+        if (kind == kBadIndex && pack == 0) crew.for_each_own_turn(rows, bags, bag, tally_ids);
+        if (kind == kBadOffset && leads && pack == 0 && bag < bags.offset_count) tally_offset(bags, bag, tally);
+        if (kind <= kBadIndex || !leads || bag >= bags.count) return;
+        if (kind != kOverflow) return tally_bag(rows, bags, kind, bag, pack * kCount, (pack + 1) * kCount, tally);
 #pragma unroll 1
         for (int64_t position = position_of(bag, pack); position < position_of(bag, pack + 1); ++position) {
           const Bits result = load_bits(rows.dense + position * sizeof(T), sizeof(T));
@@ -200,13 +200,13 @@ int crew_width(const Bags& bags, const Packs& packs, int64_t pack_bytes) {
 
 template <class T, int kCount>
 void start_bags(const Job& job, const Launch& launch) {
-  const Problem rows = fold(job.problem, row_width(job.problem));
+  const Problem rows = as_rows(job.problem);
   const Packs packs = Packs::of(rows, kCount);
   const Crew crew{packs, crew_width(job.bags, packs, kCount * sizeof(T))};
   const Action action = job.reduction.action;
   start(action == Action::kSum ? bag_kernel<T, kCount, true> : bag_kernel<T, kCount, false>, launch,
         ceil_div(job.bags.offset_count * packs.per_row, crew.width) * kLanes, 1, rows, job.bags, action == Action::kMax,
-        job.places, crew, launch.sink);
+        job.args, crew, launch.sink);
 }
 
 }  // namespace

@@ -41,10 +41,10 @@ class RelaxedCapture {
 };
 
 std::optional<Fault> fault_in(const Record& record) {
-  for (int rank = 0; rank < kOffences; ++rank) {
-    const auto offence = static_cast<Offence>(rank);
-    if (record.tallies[offence].count == 0) continue;
-    return Fault{offence, record.tallies[offence].unpack(), record.sequence_number, record.context, record.repeats};
+  for (int rank = 0; rank < kFaultKinds; ++rank) {
+    const auto kind = static_cast<FaultKind>(rank);
+    if (record.tallies[kind].count == 0) continue;
+    return Fault{kind, record.tallies[kind].unpack(), record.sequence_number, record.context, record.repeats};
   }
   return std::nullopt;
 }

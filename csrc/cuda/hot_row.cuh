@@ -3,11 +3,11 @@
 // Atomics on one address run one after another, so a row that gets half of the terms would set a
 // kernel's time. Each warp therefore reads the same 32 sampled indices. If one of them is frequent,
 // its terms stay in registers, in the wide type, and reach the table once for each warp. That works
-// because the walk's step is a multiple of the row, so a thread never changes column. Sampling only
+// because the iterator's step is a multiple of the row, so a thread never changes column. Sampling only
 // guesses: whichever row it picks, or none, every term is counted once.
 #pragma once
 
-#include "cuda/walk.cuh"
+#include "cuda/iterator.cuh"
 
 namespace safeops::cuda {
 
@@ -17,33 +17,35 @@ struct HotSearch {
   int samples;      // that must agree
 };
 
-struct HotWalk {
-  Walk walk;
+struct HotRowIterator {
+  Iterator iter;
   HotSearch search;
 
-  static HotWalk over(const Problem& folded, const Launch& launch) {
-    const int64_t columns = folded.axes[0].stride.table != 0 ? folded.axes[0].size : 1, rows = folded.units / columns;
-    Walk walk = Walk::over(folded, blocks_for(launch, folded.units, kInFlight, tuning().hot_blocks_per_multiprocessor));
+  static HotRowIterator over(const Problem& vectorized, const Launch& launch) {
+    const int64_t columns = vectorized.axes[0].stride.table != 0 ? vectorized.axes[0].size : 1,
+                  rows = vectorized.units / columns;
+    Iterator iter = Iterator::over(
+        vectorized, blocks_for(launch, vectorized.units, kInFlight, tuning().hot_blocks_per_multiprocessor));
     // Rounding the threads down to whole rows must not idle many of them.
-    bool looks = rows >= tuning().hot_search_rows && 8 * columns <= walk.threads;
+    bool looks = rows >= tuning().hot_search_rows && 8 * columns <= iter.threads;
     // An index and a column must be all that a destination depends on.
-    for (int axis = 1; axis < folded.rank; ++axis) looks &= folded.axes[axis].stride.table == 0;
-    if (!looks) return {Walk::over(folded, blocks_for(launch, folded.units, kInFlight)), {0, 1, 0}};
-    walk.threads -= walk.threads % columns;
-    return {walk, {rows, columns, static_cast<int>(tuning().hot_samples)}};
+    for (int axis = 1; axis < vectorized.rank; ++axis) looks &= vectorized.axes[axis].stride.table == 0;
+    if (!looks) return {Iterator::over(vectorized, blocks_for(launch, vectorized.units, kInFlight)), {0, 1, 0}};
+    iter.threads -= iter.threads % columns;
+    return {iter, {rows, columns, static_cast<int>(tuning().hot_samples)}};
   }
 };
 
 inline constexpr int64_t kNoRow = -1;
 
 // Every lane of the warp must call this, and all get the same answer: a selected index, or kNoRow.
-__device__ __forceinline__ int64_t find_hot_row(const Walk& walk, const HotSearch& search) {
+__device__ __forceinline__ int64_t find_hot_row(const Iterator& iter, const HotSearch& search) {
   if (search.rows == 0) return kNoRow;
   // Steps of the golden ratio spread evenly, and fall in with no period of the data.
   const uint64_t fraction = own_lane() * 0x9e3779b9u >> 8;
   const auto row = static_cast<int64_t>(fraction * search.rows >> 24);
-  const int64_t index = walk.rule.resolve(walk.index.at(walk.locate(row * search.columns).index));
-  const int64_t sample = walk.rule.selects(index) ? index : kNoRow;
+  const int64_t index = iter.rule.resolve(iter.index.at(iter.locate(row * search.columns).index));
+  const int64_t sample = iter.rule.selects(index) ? index : kNoRow;
   int most = 0, winner = 0;
 #pragma unroll 4
   for (int lane = 0; lane < kLanes / 2; ++lane) {
@@ -63,8 +65,8 @@ template <class T, int kCount, class Combine>
 class HotTotal {
  public:
   // Every lane of the warp must call this.
-  __device__ __forceinline__ HotTotal(const Walk& walk, const HotSearch& search, Combine combine)
-      : row_(find_hot_row(walk, search)), combine_(combine) {
+  __device__ __forceinline__ HotTotal(const Iterator& iter, const HotSearch& search, Combine combine)
+      : row_(find_hot_row(iter, search)), combine_(combine) {
 #pragma unroll
     for (Wide<T>& total : totals_.values) total = combine.identity();
   }
@@ -79,7 +81,7 @@ class HotTotal {
 
   // Every lane of the warp must call this. One lane for each column calls `write(table offset, wide totals)`.
   template <class Write>
-  __device__ __forceinline__ void flush(const Walk& walk, const HotSearch& search, const Write& write) {
+  __device__ __forceinline__ void flush(const Iterator& iter, const HotSearch& search, const Write& write) {
     if (row_ == kNoRow) return;
 #pragma unroll 1
     for (int64_t distance = search.columns; distance < kLanes; distance *= 2) {
@@ -95,7 +97,7 @@ class HotTotal {
     for (const Wide<T>& total : totals_.values) matters |= bits_of(total).low != bits_of(combine_.identity()).low;
     // A total that matters came from this lane or a later one, so this lane's first unit exists.
     if (own_lane() < search.columns && matters) {
-      write(walk.locate(own_thread()).table + row_ * walk.indexed_stride, totals_);
+      write(iter.locate(own_thread()).table + row_ * iter.indexed_stride, totals_);
     }
   }
 

@@ -1,4 +1,4 @@
-// The launchers. Each takes a problem of at least one unit, not yet folded.
+// The launchers. Each takes a problem of at least one unit, not yet vectorized.
 #pragma once
 
 #include "core/layout.h"
@@ -7,7 +7,7 @@
 namespace safeops::cuda {
 
 // For each destination, the number of the last row that is assigned to it.
-struct Claims {
+struct LastWriters {
   unsigned* last_rows;
   Divider to_key;
 
@@ -16,24 +16,24 @@ struct Claims {
 
 void scan(const Problem& problem, const Launch& launch);
 void gather(const Problem& problem, const Launch& launch);
-// Empty claims let any duplicate win.
-void assign(const Problem& problem, const Claims& claims, const Launch& launch);
+// Empty `LastWriters` let any duplicate win.
+void assign(const Problem& problem, const LastWriters& last_writers, const Launch& launch);
 
-// These four take a problem from fold_widest.
-bool is_worth_stitching(const Problem& folded);
-void gather_stitched(const Problem& folded, const Launch& launch);
-bool is_narrow_gather(const Problem& folded);
-void gather_narrow(const Problem& folded, const Launch& launch);
+// These four take a problem from vectorize_widest.
+bool suits_unaligned_gather(const Problem& vectorized);
+void gather_unaligned(const Problem& vectorized, const Launch& launch);
+bool is_narrow_gather(const Problem& vectorized);
+void gather_narrow(const Problem& vectorized, const Launch& launch);
 
-// 0 if claims would take too much memory.
-size_t claims_bytes(const Problem& problem);
-Claims claim_rows(const Problem& problem, const Launch& launch, char* workspace);
+// 0 if `LastWriters` would take too much memory.
+size_t last_writers_bytes(const Problem& problem);
+LastWriters find_last_writers(const Problem& problem, const Launch& launch, char* workspace);
 
 void sanitize(const Job& job, const Launch& launch);
 
 void fill(Problem problem, Bits constant, const Launch& launch);
 void spread(const Job& job, const Launch& launch);
-void find_places(const Job& job, const Launch& launch);
+void find_args(const Job& job, const Launch& launch);
 
 size_t counts_bytes(const Job& job);
 void divide_by_counts(const Job& job, const Launch& launch, char* workspace);
@@ -62,17 +62,17 @@ void scatter_sorted(const Job& job, const Launch& launch, char* workspace);
 size_t ranked_workspace_bytes(const Job& job);
 void sum_ranked(const Job& job, const Launch& launch, char* workspace);
 
-// The rows as the kernel that finds their keys walks them: it checks the indices, unless a scan has.
+// The rows as the kernel that finds their keys sees them: it checks the indices, unless a scan has.
 inline Problem indices_of(Problem rows, const Launch& launch) {
   rows.finite = {};
   rows.reports_indices &= !launch.sink.follows_scan;
   return rows;
 }
 
-// Folds rows into the widest units, up to 16 bytes, that their alignment allows.
-inline Problem fold_widest(const Problem& problem) {
+// Groups rows into the widest units, up to 16 bytes, that their alignment allows.
+inline Problem vectorize_widest(const Problem& problem) {
   for (int bytes = 16; bytes > problem.element_size; bytes /= 2) {
-    if (splits_into(problem, bytes)) return fold(problem, bytes / problem.element_size);
+    if (splits_into(problem, bytes)) return vectorize(problem, bytes / problem.element_size);
   }
   return problem;
 }

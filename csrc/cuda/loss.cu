@@ -21,10 +21,16 @@ struct Partial {
   }
 };
 
+// Room for the widest sums. One array serves every instantiation.
+__device__ __forceinline__ void* shared_partials() {
+  __shared__ Partial<double> partials[kThreads / kLanes];
+  return partials;
+}
+
 // Every thread of the block must call this. The first gets the sum.
 template <class W>
 __device__ __forceinline__ Partial<W> block_sum(Partial<W> own) {
-  __shared__ Partial<W> of_warps[kThreads / kLanes];
+  auto* const of_warps = static_cast<Partial<W>*>(shared_partials());
   for (int distance = kLanes / 2; distance > 0; distance /= 2) own.merge(from_lane(own, own_lane() ^ distance));
   if (own_lane() == 0) of_warps[threadIdx.x / kLanes] = own;
   __syncthreads();  // every warp's sum is written before any is read
@@ -39,7 +45,7 @@ __device__ __forceinline__ void finish(const Loss& loss, const Partial<Wide<T>>&
   store_whole(loss.out, result);
   if (loss.total_weight) store_whole(loss.total_weight, narrow<T>(total.weight));
   if (total.has_label == 0 || !loss.finite.rejects(result)) return;
-  Tally tally;
+  FaultRecord tally;
   tally.add({0, 0, bits_of(result)});
   commit(sink, kBadValue, tally);
 }
@@ -86,14 +92,14 @@ __global__ __launch_bounds__(kThreads, 2) void loss_kernel(const __grid_constant
     }
   }
 
-  report(sink, kBadIndex, bad_label && loss.reports, [&](Tally& tally) {
+  report(sink, kBadIndex, bad_label && loss.reports, [&](FaultRecord& tally) {
 #pragma unroll 1
     for (int64_t item = own_thread(); item < loss.count; item += step) {
       if (loss.rule.offends(label_at(item))) tally.add({item, label_at(item), {0, 0}});
     }
   });
   if (loss.kind == Loss::kEach) {
-    return report(sink, kBadValue, loss.finite.fails(seen), [&](Tally& tally) {
+    return report(sink, kBadValue, loss.finite.fails(seen), [&](FaultRecord& tally) {
 #pragma unroll 1
       for (int64_t item = own_thread(); item < loss.count; item += step) {
         const Bits term = load_bits(loss.out + item * sizeof(T), sizeof(T));

@@ -29,7 +29,7 @@ struct Counts {
 
 // A block reads every key, and ranks kLanes rows. Each of its warps counts among a part of the keys.
 // `rows` has no finiteness test.
-__global__ __launch_bounds__(kThreads) void rank_kernel(const __grid_constant__ Walk rows, const Divider to_key,
+__global__ __launch_bounds__(kThreads) void rank_kernel(const __grid_constant__ Iterator rows, const Divider to_key,
                                                         const uint32_t no_key, Ranked* ranked,
                                                         const __grid_constant__ Sink sink) {
   __shared__ uint32_t keys[kMostRows];
@@ -67,7 +67,7 @@ __global__ __launch_bounds__(kThreads) void rank_kernel(const __grid_constant__ 
 }
 
 // What one thread adds up: places `first`, `first + step` and so on, before `end`.
-struct Share {
+struct Partition {
   uint32_t key, first, step, end;
   int64_t pack;
   bool is_of_a_long_run;
@@ -89,9 +89,9 @@ struct Runs {
     return row < count ? row : 0;
   }
 
-  // Every thread of the block calls body(share) as often, and with the same `is_of_a_long_run`.
+  // Every thread of the block calls body(partition) as often, and with the same `is_of_a_long_run`.
   template <class Body>
-  __device__ __forceinline__ void for_each_own_share(const Body& body) const {
+  __device__ __forceinline__ void for_each_own_partition(const Body& body) const {
 #pragma unroll 1
     for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) {
       const bool is_long = task < long_tasks;
@@ -107,8 +107,8 @@ struct Runs {
       const uint32_t slice = is_long ? threadIdx.x / kPacksPerBlock : 0;
       const int64_t pack = is_long ? inner * kPacksPerBlock + threadIdx.x % kPacksPerBlock : inner;
       const bool works = is_found && pack < packs.per_row;
-      body(Share{run.key, run.begin + slice, is_long ? kSlices : 1u, works ? run.end : 0, pack, is_long,
-                 works && slice == 0});
+      body(Partition{run.key, run.begin + slice, is_long ? kSlices : 1u, works ? run.end : 0, pack, is_long,
+                     works && slice == 0});
     }
   }
 };
@@ -128,18 +128,18 @@ __global__ __launch_bounds__(kThreads,
   using Own = Columns<T, kCount, Combining::kSum>;
   using Total = typename Own::Total;
   uint64_t seen = 0;
-  runs.for_each_own_share([&](const Share& share) {
-    const Own columns{rows, reduction, runs.bytes_per_key, share.pack};
-    const auto before = share.finishes ? columns.destination(share.key) : typename Own::Stored{};
+  runs.for_each_own_partition([&](const Partition& partition) {
+    const Own columns{rows, reduction, runs.bytes_per_key, partition.pack};
+    const auto before = partition.finishes ? columns.destination(partition.key) : typename Own::Stored{};
     Total total = columns.identity();
 #pragma unroll 1
-    for (uint32_t first = share.first; first < share.end; first += kInFlight * share.step) {
+    for (uint32_t first = partition.first; first < partition.end; first += kInFlight * partition.step) {
       int64_t numbers[kInFlight];
       bool is_wanted[kInFlight];
 #pragma unroll
       for (int slot = 0; slot < kInFlight; ++slot) {
-        is_wanted[slot] = first + slot * share.step < share.end;
-        numbers[slot] = runs.row_at(is_wanted[slot] ? first + slot * share.step : first);
+        is_wanted[slot] = first + slot * partition.step < partition.end;
+        numbers[slot] = runs.row_at(is_wanted[slot] ? first + slot * partition.step : first);
       }
       typename Own::Term terms[kInFlight];
       columns.load_terms(numbers, is_wanted, terms);
@@ -149,22 +149,23 @@ __global__ __launch_bounds__(kThreads,
         if (is_wanted[slot]) columns.absorb(total, terms[slot]);
       }
     }
-    if (share.is_of_a_long_run) {
+    if (partition.is_of_a_long_run) {
       store_whole(shared_total(threadIdx.x), total);
       __syncthreads();  // every slice's total is written before any is read
 #pragma unroll 4
-      for (int slice = 1; share.finishes && slice < kSlices; ++slice) {
+      for (int slice = 1; partition.finishes && slice < kSlices; ++slice) {
         columns.absorb(total, load_whole<Total>(shared_total(slice * kPacksPerBlock + threadIdx.x)));
       }
       __syncthreads();  // and read before the next task writes it
     }
-    if (share.finishes && columns.finish(share.key, before, total)) columns.report_finished(sink, share.key, before);
+    if (partition.finishes && columns.finish(partition.key, before, total))
+      columns.report_finished(sink, partition.key, before);
   });
-  report(sink, kBadValue, rows.finite.fails(seen), [&](Tally& tally) {
-    runs.for_each_own_share([&](const Share& share) {
+  report(sink, kBadValue, rows.finite.fails(seen), [&](FaultRecord& tally) {
+    runs.for_each_own_partition([&](const Partition& partition) {
 #pragma unroll 1
-      for (uint32_t place = share.first; place < share.end; place += share.step) {
-        Own{rows, reduction, runs.bytes_per_key, share.pack}.tally_term(runs.row_at(place), tally);
+      for (uint32_t place = partition.first; place < partition.end; place += partition.step) {
+        Own{rows, reduction, runs.bytes_per_key, partition.pack}.tally_term(runs.row_at(place), tally);
       }
     });
   });
@@ -180,20 +181,18 @@ void start_runs(const Job& job, const Problem& rows, Runs runs, const Launch& la
   start(sum_runs_kernel<T, kCount>, launch, runs.tasks * kThreads, 1, rows, job.reduction, runs, launch.sink);
 }
 
-Problem rows_of(const Job& job) { return fold(job.problem, row_width(job.problem)); }
-
 }  // namespace
 
 size_t ranked_workspace_bytes(const Job& job) {
   if (job.action != Action::kSum || !is_real_float(job.dtype)) return 0;
-  const Problem rows = rows_of(job);
+  const Problem rows = as_rows(job.problem);
   const bool suits =
       rows.units <= std::min<int64_t>(tuning().ranked_rows, kMostRows) && key_space(rows).count < UINT32_MAX;
   return suits ? rows.units * sizeof(Ranked) : 0;
 }
 
 void sum_ranked(const Job& job, const Launch& launch, char* workspace) {
-  const Problem rows = rows_of(job);
+  const Problem rows = as_rows(job.problem);
   const KeySpace space = key_space(rows);
   Ranked* const ranked = reinterpret_cast<Ranked*>(workspace);
   Runs runs{};
@@ -203,8 +202,8 @@ void sum_ranked(const Job& job, const Launch& launch, char* workspace) {
   runs.long_run = tuning().long_run;
   runs.bytes_per_key = space.bytes_per_key;
 
-  const Walk walk = Walk::over(indices_of(rows, launch), ceil_div(rows.units, kLanes));
-  start_blocks(rank_kernel, launch, walk.blocks, walk, Divider::by(space.bytes_per_key), runs.no_key, ranked,
+  const Iterator iter = Iterator::over(indices_of(rows, launch), ceil_div(rows.units, kLanes));
+  start_blocks(rank_kernel, launch, iter.blocks, iter, Divider::by(space.bytes_per_key), runs.no_key, ranked,
                launch.sink);
   with_number(job.dtype, [&](auto number) {
     using T = typename decltype(number)::type;

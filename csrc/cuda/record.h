@@ -2,7 +2,7 @@
 //
 // A clean launch touches neither of the two places below, and needs no memset or copy.
 //
-// 1. A hot loop keeps a flag. After the loop the block votes. Only a flagged block walks its units
+// 1. A hot loop keeps a flag. After the loop the block votes. Only a flagged block reads its units
 //    again to tally exactly, and reduces the tallies by shuffles and shared memory.
 // 2. One thread claims a Record in device memory for its launch by compare-and-swap, and merges the
 //    block's tally. Every field merges by atomicAdd or atomicMax from zero, so there is no lock and
@@ -17,7 +17,7 @@
 // A record keeps the first launch that faults, and counts the later ones.
 #pragma once
 
-#include "core/tally.h"
+#include "core/fault_record.h"
 
 namespace safeops::cuda {
 
@@ -33,13 +33,13 @@ inline constexpr int kStreamLanes = 16;
 // Maps int64 to uint64 in order.
 SAFEOPS_INLINE Word unsigned_order(Word value) { return value ^ (Word{1} << 63); }
 
-struct PackedTally {
+struct PackedFaultRecord {
   Word count;
   Word slices[kOffenderWords][kSlicesPerWord];
   Word inverted_lowest;
   Word highest;
 
-  Tally unpack() const {
+  FaultRecord unpack() const {
     uint64_t words[kOffenderWords] = {};
     for (int word = 0; word < kOffenderWords; ++word) {
       for (int slice = 0; slice < kSlicesPerWord; ++slice) {
@@ -61,7 +61,7 @@ struct Record {
   Word repeats;
   Word last_repeat[kStreamLanes];
   Word replays;  // a graph repeats its sequence number, so a node ahead of the launch counts here
-  PackedTally tallies[kOffences];
+  PackedFaultRecord tallies[kFaultKinds];
 };
 
 // What a kernel needs in order to report.

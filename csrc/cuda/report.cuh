@@ -17,7 +17,7 @@ __device__ __forceinline__ void raise_to(Word* field, Word value) {
   if (peek(field) < value) atomicMax(field, value);
 }
 
-__device__ __forceinline__ void commit(const Sink& sink, Offence offence, const Tally& tally) {
+__device__ __forceinline__ void commit(const Sink& sink, FaultKind kind, const FaultRecord& tally) {
   Record& record = *sink.record;
   const Word stamp = sink.sequence_number + (sink.is_captured ? record.replays << kPositionBits : 0);
   Word owner = peek(&record.owner);
@@ -28,7 +28,7 @@ __device__ __forceinline__ void commit(const Sink& sink, Offence offence, const 
     *sink.host_flag = 1;
   }
   if (owner == 0 || owner == stamp) {
-    PackedTally& packed = record.tallies[offence];
+    PackedFaultRecord& packed = record.tallies[kind];
     const Word rank = ~static_cast<Word>(tally.first.position) << kSliceBits;
     // Whoever put an earlier position in the first word goes on to write all of them.
     const int words = peek(&packed.slices[0][0]) > (rank | kSliceMask) ? 0 : kOffenderWords;
@@ -51,7 +51,7 @@ __device__ __forceinline__ void commit(const Sink& sink, Offence offence, const 
   }
 }
 
-// A Tally without its offender, which stays with the thread that found it.
+// A FaultRecord without its offender, which stays with the thread that found it.
 struct Summary {
   int64_t count, first, lowest, highest;
 
@@ -79,22 +79,22 @@ static __device__ __forceinline__ Summary across_block(Summary summary) {
 
 // Every thread of the block must call this. If any is suspect, each calls `recount(tally)` on its own units.
 template <class Recount>
-__device__ __forceinline__ void report(const Sink& sink, Offence offence, bool is_suspect, const Recount& recount) {
+__device__ __forceinline__ void report(const Sink& sink, FaultKind kind, bool is_suspect, const Recount& recount) {
   if (!__syncthreads_or(is_suspect)) return;
-  Tally tally;
+  FaultRecord tally;
   recount(tally);
   const Summary all = across_block({tally.count, tally.first.position, tally.lowest, tally.highest});
   // No two threads own the same position, so this is one thread.
   if (all.count > 0 && tally.first.position == all.first) {
-    commit(sink, offence, {all.count, tally.first, all.lowest, all.highest});
+    commit(sink, kind, {all.count, tally.first, all.lowest, all.highest});
   }
 }
 
-// An overflow cannot be found again by a second walk, so its thread reports it at once.
+// An overflow cannot be found again by a second pass, so its thread reports it at once.
 // `before` and `after` hold `count` contiguous elements of the table.
 __device__ __forceinline__ void report_overflows(const Problem& problem, const TableOrder& order, const Sink& sink,
                                                  int64_t offset, Bits before, Bits after, int count) {
-  Tally tally;
+  FaultRecord tally;
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
     const int size = problem.element_size;

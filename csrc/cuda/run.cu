@@ -7,13 +7,14 @@
 namespace safeops::cuda {
 namespace {
 
-bool needs_claims(const Job& job) {
-  return job.problem.units > 0 && job.action == Action::kAssign && job.is_ordered && claims_bytes(job.problem) > 0;
+bool needs_last_writers(const Job& job) {
+  return job.problem.units > 0 && job.action == Action::kAssign && job.is_ordered &&
+         last_writers_bytes(job.problem) > 0;
 }
 
 bool needs_sort(const Job& job) {
   if (job.problem.units == 0) return false;
-  if (job.action == Action::kAssign) return job.is_ordered && !needs_claims(job);
+  if (job.action == Action::kAssign) return job.is_ordered && !needs_last_writers(job);
   // The order of integers never shows. That of floats does, if only in which zero is the larger.
   const bool order_matters = job.is_ordered && float_format(job.dtype).bits > 0;
   return reduces(job.action) && (order_matters || !can_swap(job.problem));
@@ -32,7 +33,7 @@ void reduce(const Job& job, const Launch& launch, char* workspace) {
                                                            : reduce_by_swapping(job, launch);
   }
   if (job.divisor != Divisor::kNone) divide_by_counts(job, launch, workspace);  // which the sort has done with
-  if (job.places.data) find_places(job, launch);
+  if (job.args.data) find_args(job, launch);
 }
 
 void start_kernels(const Job& job, Launch launch, bool is_conditional, char* workspace) {
@@ -50,7 +51,9 @@ void start_kernels(const Job& job, Launch launch, bool is_conditional, char* wor
     case Action::kFill: return fill(job.problem, job.constant, launch);
     case Action::kAssign:
       if (needs_sort(job)) return scatter_sorted(job, launch, workspace);
-      return assign(job.problem, needs_claims(job) ? claim_rows(job.problem, launch, workspace) : Claims{}, launch);
+      return assign(job.problem,
+                    needs_last_writers(job) ? find_last_writers(job.problem, launch, workspace) : LastWriters{},
+                    launch);
     default: return reduce(job, launch, workspace);
   }
 }
@@ -71,9 +74,9 @@ class CudaGpu final : public Gpu {
   size_t workspace_bytes(const Job& job) const override {
     if (job.action == Action::kLoss) return loss_workspace_bytes(*job.loss);
     const size_t to_count = reduces(job.action) && job.divisor != Divisor::kNone ? counts_bytes(job) : 0;
-    return std::max(to_count, needs_sort(job)     ? sorted_workspace_bytes(job)
-                              : needs_claims(job) ? claims_bytes(job.problem)
-                                                  : 0);
+    return std::max(to_count, needs_sort(job)           ? sorted_workspace_bytes(job)
+                              : needs_last_writers(job) ? last_writers_bytes(job.problem)
+                                                        : 0);
   }
 
   void enqueue(const Job& job, const Stream& stream, const Slot& slot, char* workspace) const override {
@@ -97,8 +100,6 @@ class CudaGpu final : public Gpu {
   }
 
   void queue_census(const CensusJob& job, const Stream& stream, int slot) const override {
-    require(reinterpret_cast<uintptr_t>(job.data) % job.element_size == 0,
-            "a CUDA tensor is not aligned to the size of its elements");
     const auto kernel = [&](Launch launch) { cuda::queue_census(job, launch, stream.device, slot); };
     ErrorBuffer::of(stream.device).run_unawaited(handle_of(stream), std::cref(kernel));
   }

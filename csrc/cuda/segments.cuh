@@ -33,8 +33,9 @@ struct Segments {
 };
 
 // Checks each index, before it is narrowed to a key. `rows` has no finiteness test.
-static __global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ Walk rows, const Divider to_key,
-                                                               const uint64_t no_key, uint64_t* keys, int64_t* numbers,
+static __global__ __launch_bounds__(kThreads) void keys_kernel(const __grid_constant__ Iterator rows,
+                                                               const Divider to_key, const uint64_t no_key,
+                                                               uint64_t* keys, int64_t* numbers,
                                                                const __grid_constant__ Sink sink) {
   const bool writes_nothing = scan_faulted(sink);
   visit(rows, sink, [&](const Batch& batch) {
@@ -66,7 +67,7 @@ __global__ __launch_bounds__(kThreads) void assign_last_kernel(const __grid_cons
       store_whole(rows.table + key * segments.bytes_per_key + column * rows.unit.stride.table, value);
     }
   });
-  report(sink, kBadValue, rows.finite.fails(seen), [&](Tally& tally) {
+  report(sink, kBadValue, rows.finite.fails(seen), [&](FaultRecord& tally) {
     for_each_own_pack(segments.packs, level.terms, [&](int64_t term, int64_t pack) {
       tally_values(rows, level.rows[term], pack * elements, (pack + 1) * elements, tally);
     });
@@ -188,7 +189,7 @@ __global__ __launch_bounds__(kThreads, 2) void reduce_level_kernel(const __grid_
     seen |= ChunkReducer<T, kCount, kHow, kIsFirstLevel>{columns(pack), segments, level, sink, chunk}.run();
   });
   if constexpr (kIsFirstLevel) {
-    report(sink, kBadValue, rows.finite.fails(seen), [&](Tally& tally) {
+    report(sink, kBadValue, rows.finite.fails(seen), [&](FaultRecord& tally) {
       for_each_own_pack(segments.packs, level.chunks, [&](int64_t chunk, int64_t pack) {
         const int64_t length = level.chunk_length;
 #pragma unroll 1

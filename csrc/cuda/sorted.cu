@@ -39,7 +39,7 @@ struct SortedPlan {
   size_t keys[2], numbers[2], scratch;
   size_t level_keys[2] = {}, level_totals[2] = {};  // levels take turns with these
 
-  explicit SortedPlan(const Job& job) : rows(fold(job.problem, row_width(job.problem))), space(key_space(rows)) {
+  explicit SortedPlan(const Job& job) : rows(as_rows(job.problem)), space(key_space(rows)) {
     while (space.count >> key_bits) ++key_bits;  // `count` itself is the key of rows that go nowhere
     scratch_bytes = sort_scratch_bytes(rows.units, key_bits);
     for (size_t* buffer : {keys, keys + 1, numbers, numbers + 1}) *buffer = reserve(rows.units * 8);
@@ -72,8 +72,8 @@ Level sort_rows(const SortedPlan& plan, const Launch& launch, char* workspace) {
     return Pairs{buffer<uint64_t>(workspace, plan.keys[which]), buffer<int64_t>(workspace, plan.numbers[which])};
   };
   const Problem indices = indices_of(plan.rows, launch);
-  start_walk(keys_kernel, launch, indices, Divider::by(plan.space.bytes_per_key),
-             static_cast<uint64_t>(plan.space.count), pairs(0).keys, pairs(0).values);
+  start_iterator(keys_kernel, launch, indices, Divider::by(plan.space.bytes_per_key),
+                 static_cast<uint64_t>(plan.space.count), pairs(0).keys, pairs(0).values);
   const Pairs sorted = sort_pairs(pairs(0), pairs(1), indices.units, plan.key_bits, workspace + plan.scratch,
                                   plan.scratch_bytes, launch.stream);
   Level level = first_level(plan.rows);
@@ -111,7 +111,7 @@ void scatter_sorted(const Job& job, const Launch& launch, char* workspace) {
   const SortedPlan plan(job);
   const Level level = sort_rows(plan, launch, workspace);
   if (job.action == Action::kAssign) {
-    const Problem widest = fold_widest(job.problem);
+    const Problem widest = vectorize_widest(job.problem);
     const Segments segments = plan.segments(widest.unit.elements);
     return with_word(widest.unit_bytes(), [&](auto word) {
       start(assign_last_kernel<typename decltype(word)::type>, launch, widest.units, 1, plan.rows, segments, level,

@@ -1,7 +1,7 @@
 // See Note [Tasks].
 #include "core/tasks.h"
+#include "cuda/iterator.cuh"
 #include "cuda/kernels.cuh"
-#include "cuda/walk.cuh"
 
 namespace safeops::cuda {
 namespace {
@@ -16,11 +16,11 @@ __global__ __launch_bounds__(kThreads, 2) void task_kernel(const __grid_constant
   for (int64_t item = own_thread(); item < task.items; item += step) suspected |= task.run(item);
   if (!__syncthreads_or(suspected != 0)) return;
 #pragma unroll 1
-  for (int rank = 0; rank < kOffences; ++rank) {
-    const auto offence = static_cast<Offence>(rank);
-    report(sink, offence, suspected >> rank & 1, [&](Tally& tally) {
+  for (int rank = 0; rank < kFaultKinds; ++rank) {
+    const auto kind = static_cast<FaultKind>(rank);
+    report(sink, kind, suspected >> rank & 1, [&](FaultRecord& tally) {
 #pragma unroll 1
-      for (int64_t item = own_thread(); item < task.items; item += step) task.tally(offence, item, tally);
+      for (int64_t item = own_thread(); item < task.items; item += step) task.tally(kind, item, tally);
     });
   }
 }
@@ -33,7 +33,7 @@ void start_task(const Task& task, const Job&, const Launch& launch) {
 // Its scan of the values is needed only before a write that a fault must stop.
 void start_task(Subscripts task, const Job& job, const Launch& launch) {
   if (!job.scans_first) task.values.units = 0;
-  if (task.values.units > 0) task.values = fold_widest(task.values);
+  if (task.values.units > 0) task.values = vectorize_widest(task.values);
   task.items = std::max(task.count, task.values.units);
   start_task<Subscripts>(task, job, launch);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/combiner.cuh"
-#include "cuda/walk.cuh"
+#include "cuda/iterator.cuh"
 
 namespace safeops::cuda {
 
@@ -40,7 +40,7 @@ struct Columns {
   }
 
   // Counts what is not finite in one term, once its marks have failed.
-  __device__ __forceinline__ void tally_term(int64_t number, Tally& tally) const {
+  __device__ __forceinline__ void tally_term(int64_t number, FaultRecord& tally) const {
     tally_values(rows, number, pack * kCount, (pack + 1) * kCount, tally);
   }
 

@@ -15,10 +15,10 @@ inline constexpr int kInFlight = 4;  // loads that a thread issues before it use
 #define SAFEOPS_THRESHOLDS(X)                                                                       \
   /* The grid is capped and strides, which also bounds the atomics of a launch where all is bad. */ \
   X(blocks_per_multiprocessor, 12, 1, 1024)                                                         \
-  /* A walk of at most this many units finds its offsets by 32-bit division. */                     \
-  X(narrow_walk_units, 2147483647, 0, 2147483647)                                                   \
+  /* An iterator over at most this many units finds its offsets by 32-bit division. */              \
+  X(narrow_iterator_units, 2147483647, 0, 2147483647)                                               \
   /* Rows aligned to at most this many bytes are gathered into 16-byte stores. */                   \
-  X(stitched_alignment, 4, 0, 4)                                                                    \
+  X(unaligned_gather_alignment, 4, 0, 4)                                                            \
   /* An atomic scatter of this many rows looks for a hot one. */                                    \
   X(hot_search_rows, 4096, 1, 1099511627776)                                                        \
   /* A row is hot if this many of 32 samples go to it. */                                           \
@@ -26,7 +26,7 @@ inline constexpr int kInFlight = 4;  // loads that a thread issues before it use
   /* The grid's cap while it looks: each warp adds its own total to the hot row. */                 \
   X(hot_blocks_per_multiprocessor, 6, 1, 1024)                                                      \
   /* An ordered assignment needs no sort if it has at most this many destinations for each row. */  \
-  X(claimed_keys_per_row, 4, 0, 1024)                                                               \
+  X(last_writer_keys_per_row, 4, 0, 1024)                                                           \
   /* An ordered sum of at most this many rows ranks them by counting, and needs no sort. */         \
   X(ranked_rows, 3072, 0, 4096)                                                                     \
   /* There, a block shares a run of more than this many equal indices. */                           \

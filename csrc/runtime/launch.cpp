@@ -25,14 +25,14 @@ void on_device(int device, const Body& body) {
 }
 
 std::string describe(const Site& site, std::optional<int64_t> table_size) {
-  const Place& noted = site.place;
-  const Text place = noted.json && !noted.is_traced ? noted.json : host().locate(noted.json, table_size);
-  return json::array(site.op, site.subject, site.is_backward ? "backward" : "forward", json::Encoded{place.view()},
+  const Location& noted = site.location;
+  const Text location = noted.json && !noted.is_traced ? noted.json : host().locate(noted.json, table_size);
+  return json::array(site.op, site.subject, site.is_backward ? "backward" : "forward", json::Encoded{location.view()},
                      site.device);
 }
 
 void deliver(const Fault& fault, const Destination& destination, const Site& site, std::string operands) {
-  has_written = fault.offence == kOverflow || destination.kind != Destination::kRaise;
+  has_written = fault.kind == kOverflow || destination.kind != Destination::kRaise;
   host().deliver({fault, destination, describe(site, std::nullopt), std::move(operands)});
 }
 
@@ -186,7 +186,7 @@ bool drain(bool only_flagged, std::vector<Report>& reports) {
   const ScopePtr reader = owned_scope();
   for (const int device : gpu.deferring_devices(only_flagged)) {
     on_device(device, [&](const Stream& stream) {
-      for (const Fault& fault : gpu.drain(stream)) reports.push_back(identify(fault, reader.get()));
+      for (const Fault& fault : gpu.drain(stream)) reports.push_back(identify(fault, device, reader.get()));
     });
   }
   if (!only_flagged) end_drain(number);

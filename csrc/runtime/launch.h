@@ -8,7 +8,7 @@ namespace safeops::runtime {
 inline constexpr int kHostMemory = -1;
 
 // Where a call was made, as JSON. Empty leaves it to the stack.
-struct Place {
+struct Location {
   Text json;
   bool is_traced = false;  // then it is relative to the compiled region, and the stack says the rest
 };
@@ -18,7 +18,7 @@ struct Site {
   Text op;
   Text subject;  // tells apart the launches of one call
   bool is_backward;
-  Place place;
+  Location location;
   int device;  // a CUDA device, or kHostMemory
 };
 

@@ -35,10 +35,9 @@ void change_options(const Change& change) {
 }
 
 [[gnu::noinline]] Options options_of_scope(Options of_process) {
-  const ScopePtr innermost = owned_scope();
   Options options;
-  for (const Scope* scope = innermost.get(); scope; scope = scope->parent.get()) {
-    if (scope->is_open) options = options.over(scope->options);
+  if (const ScopePtr innermost = owned_scope()) {
+    innermost->any_open([&](const Scope& scope) { return options = options.over(scope.options), false; });
   }
   options = options.over(of_process);
   return {as_default(*options.on_fault), options.finite};
@@ -46,10 +45,7 @@ void change_options(const Change& change) {
 
 // A task does not share the collect() of the one that started it, once it has a block of its own.
 bool collects(const Scope* scope) {
-  for (; scope; scope = scope->is_nested ? scope->parent.get() : nullptr) {
-    if (scope->is_open && scope->collects) return true;
-  }
-  return false;
+  return scope->any_open([&](const Scope& each) { return each.task == scope->task && each.collects; });
 }
 
 // Of kind kCollect, or else only with the scope that takes the fault.

@@ -20,6 +20,15 @@ void count(const Scope& scope, int change) {
 
 }  // namespace
 
+OuterScopes open_scopes_from(const ScopePtr& parent) {
+  if (!parent) return {};
+  OuterScopes scopes{parent};
+  for (const auto& each : parent->outer) {
+    if (const ScopePtr scope = each.lock(); scope && scope->is_open) scopes.push_back(each);
+  }
+  return scopes;
+}
+
 void open(Scope& scope) {
   lend_slots(scope.id);
   if (!scope.is_open.exchange(true)) count(scope, 1);
@@ -30,8 +39,11 @@ void close(Scope& scope) {
 }
 
 ScopePtr innermost_open(ScopePtr scope) {
-  while (scope && !scope->is_open) scope = scope->parent;
-  return scope;
+  if (!scope || scope->is_open) return scope;
+  for (const auto& each : scope->outer) {
+    if (ScopePtr outer = each.lock(); outer && outer->is_open) return outer;
+  }
+  return nullptr;
 }
 
 ScopePtr current_scope() {
@@ -41,10 +53,7 @@ ScopePtr current_scope() {
 
 bool is_in_scope_that(bool Scope::* does) {
   const ScopePtr innermost = owned_scope();
-  for (const Scope* scope = innermost.get(); scope; scope = scope->parent.get()) {
-    if (scope->is_open && scope->*does) return true;
-  }
-  return false;
+  return innermost && innermost->any_open([&](const Scope& scope) { return scope.*does; });
 }
 
 InScopeOfForward::InScopeOfForward(const ScopePtr& forward) : scope_(innermost_open(forward)) {

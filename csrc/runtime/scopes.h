@@ -1,8 +1,11 @@
 // Note [Scopes]
 //
-// A block with scope="thread" makes a Scope, whose parent is the one that was current before. Which one is current is
+// A block with scope="thread" makes a Scope, inside the one that was current before. Which one is current is
 // the host's to say: Python keeps it in a context variable, so each thread and each asyncio task has its own, and
 // backward carries its caller's to autograd's threads. The host is asked only while some scope is open.
+//
+// A scope does not own those around it, or tasks that each start the next from inside a block would keep every one.
+// The host keeps a scope alive for as long as it is open.
 //
 // A process-wide collect() makes one too, with no owner. It only tells the calls that were made inside the block from
 // those of other threads.
@@ -10,6 +13,7 @@
 
 #include <atomic>
 #include <memory>
+#include <vector>
 
 #include "runtime/options.h"
 
@@ -17,17 +21,31 @@ namespace safeops::runtime {
 
 struct Scope;
 using ScopePtr = std::shared_ptr<const Scope>;
+using OuterScopes = std::vector<std::weak_ptr<const Scope>>;  // innermost first
 
 struct Scope {
-  ScopePtr parent;
-  uint64_t id;     // never used again
-  uint64_t owner;  // shared by the nested blocks of one thread or task, or 0
-  bool is_nested;  // or else its parent is of the task that started this one
+  // Whether it holds of this scope or of one around it. Only those that are open are asked, from the innermost out.
+  template <class Predicate>
+  bool any_open(const Predicate& holds) const {
+    if (is_open && holds(*this)) return true;
+    for (const auto& each : outer) {
+      if (const ScopePtr scope = each.lock(); scope && scope->is_open && holds(*scope)) return true;
+    }
+    return false;
+  }
+
+  OuterScopes outer;  // those that were open when it was made
+  uint64_t id;        // never used again
+  uint64_t owner;     // shared by the nested blocks of one thread or task, or 0
+  uint64_t task;      // shared by those too, whether or not they have an owner
   Options options;
   bool guards, watches;
   std::atomic<bool> collects;
   std::atomic<bool> is_open{false};
 };
+
+// For a scope that is made inside `parent`, which may be null.
+SAFEOPS_API OuterScopes open_scopes_from(const ScopePtr& parent);
 
 // Each does nothing the second time.
 SAFEOPS_API void open(Scope& scope);

@@ -11,8 +11,9 @@
 namespace safeops::runtime {
 namespace {
 
-// A context ends in its slot's number, which still says something once the context is forgotten.
+// A context ends in whether it was captured and in its slot's number, which say something once it is forgotten.
 constexpr int kSlotBits = 16;
+constexpr uint64_t kIsCaptured = 1 << kSlotBits;
 
 struct Context {
   std::string key;  // the destination, the site and the operands, each ended by a line break
@@ -24,6 +25,11 @@ struct Context {
     return {fault, destination, key.substr(site, operands - site), key.substr(operands)};
   }
 };
+
+// As `describe` in launch.cpp writes a site.
+std::string unknown_site(int device) {
+  return json::array("a checked op", Text(), "forward", json::Encoded{"[null,null,null,false]"}, device);
+}
 
 class SlotTable {
  public:
@@ -60,19 +66,17 @@ class SlotTable {
     }
   }
 
-  Report identify(const Fault& fault, const Scope* reader) {
-    for (const std::list<Context>* contexts : {&captured_, &recent_}) {
-      const auto is_it = [&](const Context& context) { return context.slot.context == fault.context; };
-      const auto found = std::find_if(contexts->begin(), contexts->end(), is_it);
-      if (found == contexts->end()) continue;
-      Report report = found->report(fault);
-      if (contexts == &captured_) report.destination = destination_of_replay(report.destination, reader);
-      return report;
-    }
-    return latest_.at(fault.context % (1 << kSlotBits)).report(fault);
+  Report identify(const Fault& fault, int device, const Scope* reader) const {
+    const bool is_captured = fault.context & kIsCaptured;
+    const std::list<Context>& contexts = is_captured ? captured_ : recent_;
+    const auto is_it = [&](const Context& context) { return context.slot.context == fault.context; };
+    const auto found = std::find_if(contexts.begin(), contexts.end(), is_it);
+    Report report = found != contexts.end() ? found->report(fault) : report_of_forgotten(fault, device);
+    if (is_captured) report.destination = destination_of_replay(report.destination, reader);
+    return report;
   }
 
-  size_t size() const { return recent_.size(); }
+  size_t size() const { return recent_.size() + captured_.size(); }
   size_t scopes() const { return loans_.size(); }
   bool has_graphs() const { return !captured_.empty(); }
 
@@ -85,6 +89,14 @@ class SlotTable {
     uint64_t drain_needed = 0;  // the first that covers its launches
   };
 
+  Report report_of_forgotten(const Fault& fault, int device) const {
+    const int number = fault.context % kIsCaptured;
+    Report report = latest_.at(number).report(fault);
+    // The latest site of a shared slot may be innocent.
+    if (number < kSharedSlots) report.site = unknown_site(device);
+    return report;
+  }
+
   std::optional<Slot> slot_for(const Destination& destination, std::string key, size_t site_end, bool is_captured) {
     auto& index = is_captured ? captured_index_ : recent_index_;
     std::list<Context>& contexts = is_captured ? captured_ : recent_;
@@ -95,9 +107,10 @@ class SlotTable {
     // A graph counts its replays in its slot, so it shares that with no other launch.
     const int number = number_for(is_captured ? key : key.substr(0, site_end), destination);
     if (number < kSharedSlots && destination.scope != 0) return std::nullopt;
-    if (!is_captured && recent_.size() >= limits_.contexts) forget(std::prev(recent_.end()));
-    const Slot slot{is_captured ? Slot::kCaptured : Slot::kDeferred, number, ++serial_ << kSlotBits | number};
-    latest_[number] = {key.substr(0, site_end), destination, slot};
+    if (contexts.size() >= limits_.contexts) forget(std::prev(contexts.end()));
+    const uint64_t context = (++serial_ * 2 + is_captured) << kSlotBits | number;
+    const Slot slot{is_captured ? Slot::kCaptured : Slot::kDeferred, number, context};
+    latest_[number] = {is_captured && number >= kSharedSlots ? key : key.substr(0, site_end), destination, slot};
     contexts.push_front({std::move(key), destination, slot});
     index.emplace(contexts.front().key, contexts.begin());
     if (destination.scope != 0) loans_.at(destination.scope).contexts.insert(contexts.front().key);
@@ -131,17 +144,18 @@ class SlotTable {
 
   void forget(std::list<Context>::iterator context) {
     if (const uint64_t scope = context->destination.scope) loans_.at(scope).contexts.erase(context->key);
-    recent_index_.erase(context->key);
-    recent_.erase(context);
+    const bool is_captured = context->slot.kind == Slot::kCaptured;
+    (is_captured ? captured_index_ : recent_index_).erase(context->key);
+    (is_captured ? captured_ : recent_).erase(context);
   }
 
   SlotLimits limits_;
   uint64_t serial_ = 0;
   std::list<Context> recent_;    // most recently used first
-  std::list<Context> captured_;  // for good: a graph can be replayed at any time
+  std::list<Context> captured_;  // the same, but apart: a graph can be replayed at any time
   std::unordered_map<std::string_view, std::list<Context>::iterator> recent_index_, captured_index_;
   std::unordered_map<std::string, int> numbers_;
-  std::unordered_map<int, Context> latest_;   // by slot, without operands
+  std::unordered_map<int, Context> latest_;   // by slot, with operands only if no other launch has that slot
   std::unordered_map<uint64_t, Loan> loans_;  // by scope
   std::unordered_set<uint64_t> released_;     // scopes whose loans wait for a drain
   uint64_t drains_begun_ = 0, last_drain_ = 0;
@@ -167,9 +181,9 @@ std::optional<Slot> assign_slot(const Destination& destination, const std::strin
   return table.assign(destination, std::move(key), site_end, is_captured);
 }
 
-Report identify(const Fault& fault, const Scope* reader) {
+Report identify(const Fault& fault, int device, const Scope* reader) {
   const std::lock_guard lock(fork_safe_mutex<SlotTable>());
-  return table.identify(fault, reader);
+  return table.identify(fault, device, reader);
 }
 
 void lend_slots(uint64_t scope) {

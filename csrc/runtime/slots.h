@@ -10,7 +10,7 @@ namespace safeops::runtime {
 
 struct SlotLimits {
   int slots = kDeferredSlots;
-  size_t contexts = 16384;
+  size_t contexts = 16384;  // and as many again for the launches that graphs have captured
 };
 
 // Sites past the size of the pool share these, one for each kind of destination.
@@ -20,7 +20,7 @@ inline constexpr int kSharedSlots = Destination::kCollect + 1;
 std::optional<Slot> assign_slot(const Destination& destination, const std::string& site, const std::string& operands,
                                 bool is_captured);
 // `fault` was read from a slot that assign_slot gave.
-Report identify(const Fault& fault, const Scope* reader);
+Report identify(const Fault& fault, int device, const Scope* reader);
 
 // A scope gets slots only between these two calls. Another thread may launch for it even as it closes, so its slots go
 // to the next scope only once a drain has covered each of its launches.

@@ -47,6 +47,15 @@ Tensor copy_of(const Tensor& tensor) {
   return copy_if_small(out, tensor) ? out : out.copy_(tensor);
 }
 
+Tensor converted(const Tensor& tensor, at::ScalarType dtype) {
+  if (tensor.scalar_type() == dtype) return tensor;
+  return are_untracked(tensor) ? empty(tensor, tensor.sizes(), dtype).copy_(tensor) : tensor.to(dtype);
+}
+
+Tensor at_least_float32(const Tensor& tensor) {
+  return converted(tensor, c10::promoteTypes(tensor.scalar_type(), at::kFloat));
+}
+
 bool copy_if_small(const Tensor& destination, const Tensor& source) {
   if (kernels::write_observer.load(std::memory_order_relaxed)) return false;  // watch() must see the copy
   if (!is_small_host_block(destination) || !is_small_host_block(source)) return false;

@@ -16,6 +16,10 @@ Tensor copy_of(const Tensor& tensor);
 // Copies, and returns true, only if both are small and contiguous in host memory, and alike. They must not overlap.
 bool copy_if_small(const Tensor& destination, const Tensor& source);
 
+// As `to`, for any tensor. Where nothing tracks it, the result has huge pages, which save most of the time.
+Tensor converted(const Tensor& tensor, at::ScalarType dtype);
+Tensor at_least_float32(const Tensor& tensor);
+
 // These convert as stock does, and so refuse a value that overflows the dtype.
 Tensor host_scalar(const Scalar& value, at::ScalarType dtype);
 // One value, expanded to `shape`. `like` may be traced.

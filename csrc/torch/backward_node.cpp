@@ -27,8 +27,8 @@ BackwardNode::BackwardNode(const Primitive& primitive, const Arguments& argument
                   arguments.check.backward()},
       shape_(shape_of(arguments.tensors[0])) {
   CheckConfig& check = derivative_.check;
-  if (check.value_name && !check.place.json) {  // backward can fault, and by then the stack will say nothing
-    check.place.json = runtime::host().locate({}, shape_.empty() ? 0 : shape_[0].maybe_as_int());
+  if (check.value_name && !check.location.json) {  // backward can fault, and by then the stack will say nothing
+    check.location.json = runtime::host().locate({}, shape_.empty() ? 0 : shape_[0].maybe_as_int());
   }
 }
 

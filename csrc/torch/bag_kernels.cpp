@@ -6,17 +6,17 @@
 namespace safeops::ops::kernels {
 namespace {
 
-Job plan_reduction(Request lookup, const Tensor& out, const Tensor& places, int64_t no_place, const Tensor& offsets,
+Job plan_reduction(Request lookup, const Tensor& out, const Tensor& args, int64_t no_place, const Tensor& offsets,
                    const View* scales, BagMode mode) {
   require_one_device(out, offsets);
-  require_one_device(out, places);
+  require_one_device(out, args);
   lookup.action = mode == BagMode::kMax ? Action::kMax : mode == BagMode::kMin ? Action::kMin : Action::kSum;
   Job job = plan_bags(lookup, index_view_of(offsets), scales, mode == BagMode::kMean);
-  if (!places.defined()) return job;
-  require(lookup.action != Action::kSum && places.is_contiguous() && places.sizes() == out.sizes() &&
-              places.scalar_type() == at::kLong,
+  if (!args.defined()) return job;
+  require(lookup.action != Action::kSum && args.is_contiguous() && args.sizes() == out.sizes() &&
+              args.scalar_type() == at::kLong,
           "places need extremes, and an int64 for each");
-  job.places = {view_of(places, true).data, no_place, {}, {}};
+  job.args = {view_of(args, true).data, no_place, {}, {}};
   return job;
 }
 
@@ -65,7 +65,7 @@ void require_shared_rows(const Tensor& table, const Tensor& ids, const Tensor& g
 
 }  // namespace
 
-void reduce_bags(const Tensor& out, const Tensor& places, const Tensor& table, const Tensor& ids, const Tensor& offsets,
+void reduce_bags(const Tensor& out, const Tensor& args, const Tensor& table, const Tensor& ids, const Tensor& offsets,
                  const Tensor& scales, BagMode mode, int64_t skipped, const CheckConfig& check) {
   require_alike(table, out);
   require_alike(table, scales);
@@ -73,12 +73,12 @@ void reduce_bags(const Tensor& out, const Tensor& places, const Tensor& table, c
   Request lookup = flat.request(Action::kGather, view_of(out, true));
   lookup.skipped = skipped;
   const View scale_view = scales.defined() ? view_of(scales) : View{};
-  launch(plan_reduction(lookup, out, places, -1, offsets, scales.defined() ? &scale_view : nullptr, mode), out, check,
+  launch(plan_reduction(lookup, out, args, -1, offsets, scales.defined() ? &scale_view : nullptr, mode), out, check,
          [&] { return json::array("Bag", json::Encoded{flat.operands(true)}, offsets.numel(), out.sizes()); });
   announce(check, out, {&table, &scales});
 }
 
-void reduce_segments(const Tensor& out, const Tensor& places, const Tensor& source, const Tensor& indptr, BagMode mode,
+void reduce_segments(const Tensor& out, const Tensor& args, const Tensor& source, const Tensor& indptr, BagMode mode,
                      const CheckConfig& check) {
   require_alike(source, out);
   require(source.dim() > 0 && out.dim() == source.dim() && out.sizes().slice(1) == source.sizes().slice(1) &&
@@ -102,7 +102,7 @@ void reduce_segments(const Tensor& out, const Tensor& places, const Tensor& sour
                        .batch_dims = 0,
                        .reports_indices = static_cast<bool>(check.index_name),
                        .finite = finite_of(check)};
-  Job job = plan_reduction(lookup, results, matrix(places), length, offsets, nullptr, mode);
+  Job job = plan_reduction(lookup, results, matrix(args), length, offsets, nullptr, mode);
   job.bags.may_start_late = true;
   launch(std::move(job), out, check, [&] {
     return segment_operands(indptr, length, value_scan_operands(check.value_name, source),

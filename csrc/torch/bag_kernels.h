@@ -11,11 +11,11 @@ inline constexpr std::string_view kBagModeNames[] = {"sum", "mean", "max", "min"
 
 namespace kernels {
 
-// `scales` may be undefined. So may `places`, which gets the row that each extreme first came from, or -1.
-void reduce_bags(const Tensor& out, const Tensor& places, const Tensor& table, const Tensor& ids, const Tensor& offsets,
+// `scales` may be undefined. So may `args`, which gets the row that each extreme first came from, or -1.
+void reduce_bags(const Tensor& out, const Tensor& args, const Tensor& table, const Tensor& ids, const Tensor& offsets,
                  const Tensor& scales, BagMode mode, int64_t skipped, const CheckConfig& check);
-// Along dimension 0. The place of no row is the length of that dimension.
-void reduce_segments(const Tensor& out, const Tensor& places, const Tensor& source, const Tensor& indptr, BagMode mode,
+// Along dimension 0. The position of no row is the length of that dimension.
+void reduce_segments(const Tensor& out, const Tensor& args, const Tensor& source, const Tensor& indptr, BagMode mode,
                      const CheckConfig& check);
 
 // Each id's bag, or -1 if it is in none or selects no row.

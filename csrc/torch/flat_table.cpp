@@ -78,7 +78,7 @@ void FlatTable::step_through_memory() {
     weight /= sizes[dim];
     steps_.push_back(sizes[dim] > 1 ? strides[dim] / stride : 0);
     if (sizes[dim] == 1) continue;
-    require(task.steps.rank < kMaxAxes, "an op can walk at most 25 dimensions that cannot be merged");
+    require(task.steps.rank < kMaxAxes, "an op can visit at most 25 dimensions that cannot be merged");
     task.steps.axes[task.steps.rank++] = {weight, steps_.back(), Divider::by(weight)};
     last_step += (sizes[dim] - 1) * steps_.back();
   }

@@ -17,6 +17,8 @@ using ShapeRef = c10::SymIntArrayRef;
 // How an op got each axis of a tensor from the one that its caller passed. A report undoes that.
 // Strings of these are aligned with the last axis, so vmap does not shift them.
 inline constexpr char kOwnAxis = '.', kAddedAxis = '+', kBroadcastAxis = '1';
+// Added too, by a fill. A report counts its one number once, however often that is written.
+inline constexpr char kFilledAxis = '=';
 
 struct Indexing {
   int64_t dim = 0;

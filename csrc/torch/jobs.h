@@ -21,7 +21,7 @@ void launch(Job&& job, const Tensor& beside, const CheckConfig& check, const Ope
     return static_cast<char*>(workspace.mutable_data_ptr());
   };
   const Text& subject = check.index_name ? check.index_name : check.value_name;
-  runtime::launch(job, {{check.op, subject, check.is_backward, check.place, device_number(beside)},
+  runtime::launch(job, {{check.op, subject, check.is_backward, check.location, device_number(beside)},
                         check.options.on_fault.value_or(OnFault::kRaise),
                         is_in_place,
                         std::cref(operands),

@@ -16,15 +16,15 @@ View dense_view_of(const Tensor& dense, const Tensor& table, bool is_written) {
   return view_of(dense, is_written);
 }
 
-Places places_in(const Tensor& places, const Tensor& table, const Tensor& source, const Indexing& indexing) {
-  require_one_device(table, places);
+ArgExtremes args_in(const Tensor& args, const Tensor& table, const Tensor& source, const Indexing& indexing) {
+  require_one_device(table, args);
   require(is_real_float(dtype_of(table)) && table.is_contiguous() && source.is_contiguous() &&
-              indexing.is_by_element() && places.is_contiguous() && places.sizes() == table.sizes() &&
-              places.scalar_type() == at::kLong,
-          "places need contiguous floats, and an int64 for each result");
+              indexing.is_by_element() && args.is_contiguous() && args.sizes() == table.sizes() &&
+              args.scalar_type() == at::kLong,
+          "positions need contiguous floats, and an int64 for each result");
   const int64_t length = source.size(indexing.dim);
   const int64_t step = c10::multiply_integers(source.sizes().slice(indexing.dim + 1)) * source.element_size();
-  return {view_of(places, true).data, length, Divider::by(std::max<int64_t>(step, 1)),
+  return {view_of(args, true).data, length, Divider::by(std::max<int64_t>(step, 1)),
           Divider::by(std::max<int64_t>(length, 1))};
 }
 
@@ -40,8 +40,7 @@ void gather(const Tensor& out, const Tensor& table, const Tensor& index, const I
 
 void spread(const Tensor& out, Spread::Formula formula, const Tensor& first, const Tensor& second, const Tensor& table,
             const Tensor& index, const Indexing& indexing, const CheckConfig& check) {
-  require(table.scalar_type() == at::kFloat || table.scalar_type() == at::kDouble,
-          "a formula needs float32 or float64");
+  require(Spread::takes(dtype_of(table)), "a formula needs bfloat16, float32 or float64");
   const auto operand = [&](const Tensor& tensor) {
     require(tensor.is_contiguous() && tensor.sizes() == out.sizes(),
             "the operands of a formula must be contiguous, and alike");
@@ -74,7 +73,7 @@ void scatter(const Tensor& table, const Tensor& source, const Tensor& index, Sca
     request.alpha = view_of(factor).data;
   }
   Job job = plan(request);
-  if (options.places.defined()) job.places = places_in(options.places, table, source, indexing);
+  if (options.args.defined()) job.args = args_in(options.args, table, source, indexing);
   launch(std::move(job), table, check, [&] { return flat.operands(false); }, options.is_in_place);
   if (action != ScatterAction::kScan) announce(check, table, {&source});
 }
@@ -95,15 +94,18 @@ void fill(const Tensor& table, const Scalar& value, const Tensor& index, const I
   announce(check, table, {});
 }
 
-void divide(const Tensor& sums, const Tensor& counts, Divisor divisor, const CheckConfig& check) {
+void divide(const Tensor& out, const Tensor& sums, const Tensor& counts, Divisor divisor, const CheckConfig& check) {
   require_one_device(sums, counts);
   require(counts.scalar_type() == at::kLong && counts.dim() == sums.dim(),
           "counts must be int64, and have the rank of the sums");
   at::DimVector shape(sums.sizes());  // with one count for each row
   for (int64_t dim = sums.dim() - 1; dim >= 0 && counts.size(dim) == 1; --dim) shape[dim] = 1;
   const Tensor of_rows = counts.sizes() == shape ? counts.contiguous() : counts.expand(shape).contiguous();
-  launch_unchecked(plan_division(view_of(sums, true), dtype_of(sums), has_sign(sums), view_of(of_rows), divisor), sums,
-                   check);
+  const View written = view_of(out, true);
+  launch_unchecked(plan_division(written, dense_view_of(sums, out, false), dtype_of(sums), has_sign(sums),
+                                 view_of(of_rows), divisor),
+                   out, check);
+  if (!out.is_same(sums)) announce(check, out, {&sums});
 }
 
 bool suits_one_launch(c10::ArrayRef<Subscript> parts, at::IntArrayRef shape) {

@@ -45,8 +45,8 @@ struct ScatterOptions {
   bool is_scanned = false;   // an earlier launch of this call has looked for any fault that must stop the write
   bool include_self = true;
   Divisor divisor = Divisor::kNone;
-  // For an extreme. It holds the length of the indexed dimension, and gets the place of each first term that wins.
-  Tensor places{};
+  // For an extreme. It holds the length of the indexed dimension, and gets the position of each first term that wins.
+  Tensor args{};
 };
 
 // kOrderedSum adds in float32 or wider, and the same in every run.
@@ -54,8 +54,8 @@ void scatter(const Tensor& table, const Tensor& source, const Tensor& index, Sca
              const Indexing& indexing, const CheckConfig& check, const ScatterOptions& options = {});
 void fill(const Tensor& table, const Scalar& value, const Tensor& index, const Indexing& indexing,
           const CheckConfig& check, bool is_in_place);
-// In place, by int64 counts that broadcast to the contiguous `sums`.
-void divide(const Tensor& sums, const Tensor& counts, Divisor divisor, const CheckConfig& check);
+// By int64 counts that broadcast to the contiguous `sums`, which `out` may be.
+void divide(const Tensor& out, const Tensor& sums, const Tensor& counts, Divisor divisor, const CheckConfig& check);
 
 struct Subscript {
   Tensor index;  // undefined for a slice, which adds a dimension after those that the indices broadcast to

@@ -31,9 +31,9 @@ class PublicKernel final : public c10::OperatorKernel {
     const auto text = [&](int at) { return boxing::unbox<std::optional<std::string_view>>(stack->end()[at]); };
     CheckConfig check = names_;
     check.options = parse_options(text(-3), text(-2));
-    if (const auto call_site = text(-1)) check.place = {Text(std::string(*call_site)), true};
+    if (const auto call_site = text(-1)) check.location = {Text(std::string(*call_site)), true};
     // A compiler passes the options that it guards on. Export leaves them for the time when the program runs.
-    if (!check.place.is_traced || are_plain(first)) check.options = check.options.over(runtime::options_in_force());
+    if (!check.location.is_traced || are_plain(first)) check.options = check.options.over(runtime::options_in_force());
     torch::jit::drop(*stack, 3);
     if (takes_out_) stack->push_back(std::move(out));
     runtime::with_one_wait([&] { body_(check, *stack); });

@@ -52,7 +52,7 @@ std::string encode(const Indexing& indexing, const CheckConfig& check) {
       json::object("op", check.op, "index_name", check.index_name, "value_name", check.value_name, "on_fault",
                    name_of_choice(runtime::kOnFaultNames, check.options.on_fault), "finite",
                    name_of_choice(runtime::kFiniteNames, check.options.finite), "phase",
-                   check.is_backward ? "backward" : "forward", "place", json::Encoded{check.place.json.view()});
+                   check.is_backward ? "backward" : "forward", "place", json::Encoded{check.location.json.view()});
   return json::array(json::Encoded{encode(indexing)}, json::Encoded{fields});
 }
 

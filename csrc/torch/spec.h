@@ -35,7 +35,7 @@ std::pair<Text, Tensor> running_lookup(const Tensor& ids);
 void quoting_stock(const std::string& op, c10::function_ref<void()> intercept, c10::function_ref<void()> stock);
 // For watch(): whether this thread has ever run Python, and where it is now, as JSON.
 bool knows_this_thread();
-Text place_of_watched_call();
+Text location_of_watched_call();
 }  // namespace interpreter
 
 }  // namespace safeops::ops

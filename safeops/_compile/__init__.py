@@ -17,8 +17,9 @@ from torch import Tensor
 from safeops import _torch_internals
 from safeops._compile import checks, reach
 from safeops._compile.checks import GuardedOp, Mark
-from safeops._faults import place
+from safeops._faults import location
 from safeops._native import library
+from safeops._ops import schemas
 
 _is_installed = False
 
@@ -37,7 +38,7 @@ def install() -> None:
         return
     for described in library.guarded_overloads():
         if not described["is_for_sparse"]:  # Dynamo leaves those to eager code
-            aten = _torch_internals.op_named(described["name"])
+            aten = schemas.op_named(described["name"])
             op = GuardedOp(aten, *(described[field] for field in GuardedOp._fields[1:]))
             _torch_internals.intercept_while_tracing(op.aten, functools.partial(_trace, op))
             if op.name in reach.REWRITTEN_BY_VMAP:
@@ -52,7 +53,7 @@ def _trace(op: GuardedOp, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     if node := _torch_internals.node_that_dynamo_runs():
         _mark(node, op, checks.tensors_among(args, kwargs))
         return stock(*args, **kwargs)
-    mark = _torch_internals.meta_of_traced_node().get(place.CALL_SITE_MARK)
+    mark = _torch_internals.meta_of_traced_node().get(location.CALL_SITE_MARK)
     if (
         mark is None
         or _thread.is_inserting
@@ -82,9 +83,9 @@ def _mark(node: Any, op: GuardedOp, tensors: list[Tensor]) -> None:
         return
     checks.define_ops(op)  # a graph from the disk cache calls them too
     _key_the_disk_cache()
-    if place.CALL_SITE_MARK not in node.meta:
+    if location.CALL_SITE_MARK not in node.meta:
         reach.warn_if_rewritten(node.target, op)
-        node.meta[place.CALL_SITE_MARK] = (place.traced_place_as_json(), _torch_internals.in_traced_backward())
+        node.meta[location.CALL_SITE_MARK] = (location.traced_location_as_json(), _torch_internals.in_traced_backward())
 
 
 @functools.cache
@@ -92,7 +93,9 @@ def _key_the_disk_cache() -> None:
     """The cache knows a graph by its code alone, and would serve one with no checks, or with stale lines."""
 
     def marks(nodes: list[Any]) -> object:
-        found = [(node.name, node.meta[place.CALL_SITE_MARK]) for node in nodes if place.CALL_SITE_MARK in node.meta]
+        found = [
+            (node.name, node.meta[location.CALL_SITE_MARK]) for node in nodes if location.CALL_SITE_MARK in node.meta
+        ]
         return (checks.version(), library.guard_finite, found) if found else None
 
     _torch_internals.add_to_autograd_cache_key(marks)

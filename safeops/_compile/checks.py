@@ -11,11 +11,12 @@ import torch
 import torch.fx
 from torch import Tensor
 
-from safeops import _torch_internals
 from safeops._compile import moves
 from safeops._native import library
+from safeops._ops import schemas
 
 _library = torch.library.Library("safeops", "FRAGMENT")
+_copy_resizing = torch.ops.aten.clone.out
 
 
 class GuardedOp(NamedTuple):
@@ -35,7 +36,7 @@ class GuardedOp(NamedTuple):
 class Mark(NamedTuple):
     """What a traced node carries to say where it was called."""
 
-    place: str
+    location: str
     is_backward: bool
 
 
@@ -45,7 +46,7 @@ def tensors_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]
 
 
 def insert(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if outs := _torch_internals.out_arguments(op.aten):
+    if outs := schemas.out_arguments(op.aten):
         return _insert_for_out(op, mark, args, kwargs, outs)
     ours = define_ops(op)
     in_place = op.packet.endswith("_")
@@ -63,7 +64,7 @@ def insert(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, A
     checks_values &= not move.has_masks  # counting a mask would break the graph
     if not checks_values and move.is_known_to_be_safe():
         return op.aten(*args, **kwargs)
-    if in_place and not move.needs_grad() and (checks_values or not move.is_sum):
+    if in_place and not move.needs_grad() and (checks_values or not move.is_sum) and _custom_op_may_write(args[0]):
         ours["guarded"](*mark, *args, **kwargs)  # no index writes nothing, and a spare row would copy a whole cache
         return args[0]
     if checks_values or not move.can_be_masked():
@@ -72,12 +73,20 @@ def insert(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, A
     return move.run_masked(op.aten)
 
 
+def _custom_op_may_write(table: Tensor) -> bool:
+    """Inductor fails on a custom op that writes to a dtype for which it generates no code."""
+    if table.is_cuda and table.dtype == torch.float8_e4m3fn:  # which Triton lacks on older cards
+        return torch.cuda.get_device_capability(table.device) >= (8, 9)
+    return not table.is_complex()
+
+
 def _insert_for_out(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any], outs: list[str]) -> Any:
-    described = _torch_internals.functional_form(op.aten)
+    described = schemas.functional_form(op.aten)
     functional = op._replace(aten=described, name=described.name())
     results = insert(functional, mark, args, {name: value for name, value in kwargs.items() if name not in outs})
+    # With dynamic shapes, torch's tracer can fail on `resize_`. An op with `out` resizes by another way.
     written = tuple(
-        (kwargs[name] if kwargs[name].shape == result.shape else kwargs[name].resize_(result.shape)).copy_(result)
+        kwargs[name].copy_(result) if kwargs[name].shape == result.shape else _copy_resizing(result, out=kwargs[name])
         for name, result in zip(outs, results if len(outs) > 1 else [results], strict=True)
     )
     return written if len(outs) > 1 else written[0]
@@ -95,7 +104,7 @@ def _check(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, A
             return value.detach() if is_read else value.new_empty_strided(value.shape, [0] * value.dim())
         return value
 
-    names = [name for name, _, _ in _torch_internals.parameters_of(op.aten)]
+    names = [name for name, _, _ in schemas.parameters_of(op.aten)]
     define_ops(op)["check"](
         *mark, *map(needed, names, args), **{name: needed(name, value) for name, value in kwargs.items()}
     )
@@ -103,10 +112,10 @@ def _check(op: GuardedOp, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, A
 
 @functools.cache
 def define_ops(op: GuardedOp) -> dict[str, Any]:
-    if _torch_internals.out_arguments(op.aten):
-        functional = _torch_internals.functional_form(op.aten)
+    if schemas.out_arguments(op.aten):
+        functional = schemas.functional_form(op.aten)
         return define_ops(op._replace(aten=functional, name=functional.name()))
-    arguments, returns = _torch_internals.signature_of(op.aten)
+    arguments, returns = schemas.signature_of(op.aten)
     unwritten = arguments.replace("(a!)", "")
     signatures = {"check": (unwritten, "Tensor"), "sanitized": (arguments, returns), "own": (arguments, returns)}
     if op.packet.endswith("_") and op.packet in moves.PACKETS:

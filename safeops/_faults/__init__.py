@@ -1,1 +1,1 @@
-"""How a fault reaches the user: exceptions, options, call sites and text. Knows no op's internals."""
+"""How a fault reaches the user: exceptions, options, call sites and text."""

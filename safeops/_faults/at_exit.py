@@ -1,4 +1,4 @@
-"""Makes a fault that nobody asked about fail the process."""
+"""Makes a fault that nobody asked about fail the process, and keeps a daemon thread from aborting it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ def install() -> None:
 
 def _print_pending() -> bool:
     try:
-        deferred.settle()
+        with deferred.ahead_of_daemons():
+            deferred.settle()
     except (Exception, KeyboardInterrupt):  # such as a dead CUDA context; what is already known must still come out
         traceback.print_exc()
     error = pending_faults.take_pending(*scopes.owners())
@@ -32,6 +33,7 @@ def _print_pending() -> bool:
 
 
 def _fail_if_pending() -> None:
+    library.park_threads_that_python_ends()
     pending_faults.is_closed = True
     library.forget_deferral()
     if _print_pending():

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
 
 from safeops._faults import investigation, pending_faults, reports
 from safeops._faults.fault import Fault
 from safeops._faults.forks import in_forked_child
 from safeops._native import library
 
+_Found = tuple[Fault, pending_faults.Destination]
+
+PATIENCE_AT_EXIT = 5.0  # seconds
+
+_under_investigation: dict[object, list[_Found]] = {}
 _lock = threading.RLock()
 _is_waiting = False  # then the runtime has forgotten what is in flight, but the faults are not yet filed
 
@@ -67,21 +76,48 @@ def _drain(only_flagged: bool) -> bool:
         raise
     finally:  # an interrupt during the wait arrives here, when the device has forgotten them
         if found:
-            _file(sorted(map(reports.read, found), key=lambda pair: pair[0].sequence_number))
+            file(sorted(map(reports.read, found), key=lambda pair: pair[0].sequence_number))
 
 
-def _file(faults: list[tuple[Fault, pending_faults.Destination]]) -> None:
+def file(faults: list[_Found], calls: Sequence[Sequence[tuple[str, Tensor]]] = ()) -> None:
+    """Investigates faults that are not raised on the spot, and files them."""
+    key = object()
     try:
+        _under_investigation[key] = faults
         for fault, _ in faults:
-            investigation.investigate(fault)
+            investigation.investigate(fault, calls)
     finally:  # that can take a while, and an interrupt must not lose them
-        pending_faults.file(faults)
+        try:
+            pending_faults.file(_claimed([key]))
+        finally:
+            _under_investigation.pop(key, None)
+
+
+def _claimed(keys: list[object]) -> Iterator[_Found]:
+    """Lazy, so that it runs under the lock that files them: no thread sees a fault twice, or in neither place."""
+    for key in keys:
+        yield from _under_investigation.pop(key, ())
+
+
+@contextlib.contextmanager
+def ahead_of_daemons() -> Iterator[None]:
+    """For the last wait of a process. A daemon thread may never end its investigation, which runs the user's code."""
+    global _lock
+    if not _lock.acquire(timeout=PATIENCE_AT_EXIT):
+        _lock = threading.RLock()
+        _lock.acquire()
+    try:
+        yield
+    finally:
+        _lock.release()
+        pending_faults.file(_claimed(list(_under_investigation)))
 
 
 def reset() -> None:
     """A forked child has none of its parent's launches."""
     global _lock, _is_waiting
     _lock, _is_waiting = threading.RLock(), False
+    _under_investigation.clear()
     library.reset_slots()
 
 

@@ -48,9 +48,8 @@ class Origin(NamedTuple):
 class SafeOpsError(RuntimeError):
     """The base class of every fault in the data that an op was given.
 
-    Its fields say what was wrong and where, and the manual's page on faults describes each. They have their defaults on
-    the class, so an exception that was pickled before a field existed, or was rebuilt from its message alone, still has
-    them all.
+    Its fields say what was wrong and where, and the manual's page on faults describes each. Every fault has them all,
+    with defaults if it comes from an older pickle or was rebuilt from its message.
 
     Examples:
         >>> try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from safeops._faults.errors import NonFiniteError
-from safeops._faults.finding import Finding, Pattern
+from safeops._faults.record import FaultRecord, Pattern
 
 MOST_POSITIONS = 32
 _MOST_ELEMENTS = 1 << 24  # of an argument that is read, without those that expanding it added
@@ -26,27 +26,27 @@ class Arguments(NamedTuple):
     other_shapes: dict[str, tuple[int, ...]]
 
 
-def arguments_of(finding: Finding, calls: Sequence[Sequence[tuple[str, Tensor]]]) -> Arguments:
+def arguments_of(record: FaultRecord, calls: Sequence[Sequence[tuple[str, Tensor]]]) -> Arguments:
     """A schema may call the argument something else, so it is known by holding the value at the position."""
     for call in map(dict, calls):
-        for name in sorted(call, key=lambda name: name != finding.argument):
+        for name in sorted(call, key=lambda name: name != record.argument):
             tensor = call[name].detach()
-            if finding.shape and tensor.shape != finding.shape:  # a compiled graph has it as the kernel took it
-                size = math.prod(finding.shape)
+            if record.shape and tensor.shape != record.shape:  # a compiled graph has it as the kernel took it
+                size = math.prod(record.shape)
                 tensor = tensor if tensor.numel() == size else unexpanded(tensor)
-                tensor = tensor.reshape(finding.shape) if tensor.numel() == size else call[name].detach()
-            if _holds(tensor, finding):
+                tensor = tensor.reshape(record.shape) if tensor.numel() == size else call[name].detach()
+            if _holds(tensor, record):
                 return Arguments(tensor, _shapes({other: call[other] for other in call if other != name}))
     return Arguments(None, _shapes(dict(calls[0])) if calls else {})
 
 
-def _holds(tensor: Tensor, finding: Finding) -> bool:
-    position, value = finding.position, finding.value
-    if finding.argument == "output" or finding.verb != "is" or tensor.dim() != len(position):
+def _holds(tensor: Tensor, record: FaultRecord) -> bool:
+    position, value = record.position, record.value
+    if record.argument == "output" or record.verb != "is" or tensor.dim() != len(position):
         return False
     if any(at >= size for at, size in zip(position, tensor.shape, strict=True)):
         return False
-    if finding.valid is not None and (tensor.is_floating_point() or tensor.numel() != finding.total):
+    if record.valid is not None and (tensor.is_floating_point() or tensor.numel() != record.total):
         return False
     held = tensor[position].item()
     return held == value or (cmath.isnan(held) and cmath.isnan(value))
@@ -75,7 +75,7 @@ def offenders_in(values: Tensor, valid: range | None, ignore_index: int | None, 
     return values.isnan() if cmath.isnan(value) else values == value
 
 
-def read_offenders(finding: Finding, argument: Tensor) -> tuple[Tensor, Tensor] | None:
+def read_offenders(record: FaultRecord, argument: Tensor) -> tuple[Tensor, Tensor] | None:
     """The argument's values, unexpanded and readable, and which of them are the offenders.
 
     None if it is too large, or they are not the ones that the kernel counted: it may have read a part, or some twice.
@@ -83,32 +83,32 @@ def read_offenders(finding: Finding, argument: Tensor) -> tuple[Tensor, Tensor] 
     if (stored := unexpanded(argument)).numel() > _MOST_ELEMENTS:
         return None
     values = readable(stored)
-    is_bad = offenders_in(values, finding.valid, finding.ignore_index, finding.value)
-    for candidate in (is_bad, *([~values.isfinite()] if finding.kind is NonFiniteError else [])):
-        if int(candidate.sum()) * argument.numel() == finding.count * values.numel():
+    is_bad = offenders_in(values, record.valid, record.ignore_index, record.value)
+    for candidate in (is_bad, *([~values.isfinite()] if record.kind is NonFiniteError else [])):
+        if int(candidate.sum()) * argument.numel() == record.count * values.numel():
             return values, candidate
     return None
 
 
-def with_facts(finding: Finding, argument: Tensor) -> Finding:
-    if finding.count == finding.total == argument.numel() and argument.numel() > _MOST_TO_SORT:
-        return finding._replace(positions=_first_positions(torch.tensor(True), argument.shape))
-    if (read := read_offenders(finding, argument)) is None:
-        return finding
+def with_facts(record: FaultRecord, argument: Tensor) -> FaultRecord:
+    if record.count == record.total == argument.numel() and argument.numel() > _MOST_TO_SORT:
+        return record._replace(positions=_first_positions(torch.tensor(True), argument.shape))
+    if (read := read_offenders(record, argument)) is None:
+        return record
     values, is_bad = read
-    if (positions := _first_positions(is_bad, argument.shape))[0] != finding.position:
-        return finding
+    if (positions := _first_positions(is_bad, argument.shape))[0] != record.position:
+        return record
     layout, pattern = _layout(is_bad.squeeze())
-    finding, notes, times = finding._replace(positions=positions), [], argument.numel() // values.numel()
-    if finding.valid is not None:
-        is_valid = ~is_bad if finding.ignore_index is None else ~is_bad & (values != finding.ignore_index)
+    record, notes, times = record._replace(positions=positions), [], argument.numel() // values.numel()
+    if record.valid is not None:
+        is_valid = ~is_bad if record.ignore_index is None else ~is_bad & (values != record.ignore_index)
         if (valid := values.masked_select(is_valid)).numel():
             lowest, highest = map(int, valid.aminmax())
-            finding = finding._replace(lowest_valid=lowest, highest_valid=highest)
+            record = record._replace(lowest_valid=lowest, highest_valid=highest)
             extent = f"are all {lowest}" if lowest == highest else f"run from {lowest} to {highest}"
             notes.append(f"the valid ones {extent}" if len(valid) * times > 1 else f"the valid one is {lowest}")
-        notes += _commonest(values.masked_select(is_bad), times) if finding.lowest != finding.highest else []
-    return finding._replace(notes=(*finding.notes, *notes, *layout), pattern=pattern)
+        notes += _commonest(values.masked_select(is_bad), times) if record.lowest != record.highest else []
+    return record._replace(notes=(*record.notes, *notes, *layout), pattern=pattern)
 
 
 def _first_positions(is_bad: Tensor, shape: Sequence[int]) -> tuple[tuple[int, ...], ...]:

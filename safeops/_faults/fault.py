@@ -12,10 +12,10 @@ from torch import Tensor
 
 from safeops import _torch_internals
 from safeops._faults.errors import FIELDS, SafeOpsError
-from safeops._faults.finding import Finding, Site
 from safeops._faults.hints import hints_for
-from safeops._faults.place import Line
+from safeops._faults.location import SourceLine
 from safeops._faults.ranks import own_rank
+from safeops._faults.record import FaultRecord, Site
 
 _MOST_SHOWN = 32
 
@@ -58,7 +58,7 @@ class Kept:
 @dataclass
 class Fault:
     site: Site
-    finding: Finding | None  # None if the call's shapes were forgotten before it ran
+    record: FaultRecord | None  # None if the call's shapes were forgotten before it ran
     sequence_number: int
     repeats: int = 0
     rank: int | None = field(default_factory=own_rank)  # now, since the group may be gone when it is raised
@@ -69,13 +69,13 @@ class Fault:
     unlisted: int = 0  # later faults of other sites, for which its holder had no room
 
     def to_error(self, others: Sequence[Fault] = ()) -> SafeOpsError:
-        site, finding = self.site, self.finding
-        fields = {name: value for name, value in finding._asdict().items() if name in FIELDS} if finding else {}
-        fields |= {"hints": self._hints(), "positions": (finding.positions or (finding.position,)) if finding else ()}
+        site, record = self.site, self.record
+        fields = {name: value for name, value in record._asdict().items() if name in FIELDS} if record else {}
+        fields |= {"hints": self._hints(), "positions": (record.positions or (record.position,)) if record else ()}
         lines = [self._headline(), *self._details(), *(f"  also: {other._summary()}" for other in others)]
         if unlisted := sum(fault.unlisted for fault in (self, *others)):
             lines.append(f"  also: {unlisted:,} more from other call sites, which are too many to list")
-        return (finding.kind if finding else SafeOpsError)(
+        return (record.kind if record else SafeOpsError)(
             "\n".join(lines),
             **fields,
             op=site.op,
@@ -83,7 +83,7 @@ class Fault:
             device=site.device,
             rank=self.rank,
             phase=site.phase,
-            module=site.place.module and site.place.module.path,
+            module=site.location.module and site.location.module.path,
             call_site=site.call_site,
             samples=self.source.samples if self.source else (),
             saved_to=self.saved_to,
@@ -91,22 +91,22 @@ class Fault:
         )
 
     def _headline(self) -> str:
-        site, finding, rank = self.site, self.finding, self.rank
+        site, record, rank = self.site, self.record, self.rank
         op = site.op if site.phase == "forward" else f"{site.op} ({site.phase})"
         where = f"on {site.device}" if rank is None else f"on {site.device} of rank {rank}"
-        if finding is None:
+        if record is None:
             return f"{op}: a fault {where}; too many other calls came before it ran to say where in its arguments"
-        if finding.headline:
-            return ", ".join(filter(None, [finding.headline, finding.complaint, where]))
-        offender = f"{subscript(finding.argument, finding.position)} {finding.verb} {finding.value}"
-        return f"{op}: {', '.join(filter(None, [offender, finding.complaint, where]))}"
+        if record.headline:
+            return ", ".join(filter(None, [record.headline, record.complaint, where]))
+        offender = f"{subscript(record.argument, record.position)} {record.verb} {record.value}"
+        return f"{op}: {', '.join(filter(None, [offender, record.complaint, where]))}"
 
     def _summary(self) -> str:
-        line = self.site.place.line
+        line = self.site.location.line
         return f"{self._headline()}, at {show_line(line)}" if line else self._headline()
 
     def _details(self) -> list[str]:
-        line, user_line, module, _ = self.site.place
+        line, user_line, module, _ = self.site.location
         details = []
         if module:
             details.append(
@@ -118,23 +118,23 @@ class Fault:
             details.append(f"  from: {show_line(user_line)}")
         details += [f"  data: {self.source}"] if self.source else []
         details += [f"  data: later also {source}" for source in self.later_sources]
-        notes = list(self.finding.notes) if self.finding else []
+        notes = list(self.record.notes) if self.record else []
         if self.repeats:
             notes.append(f"{self.repeats:,} later {'call' if self.repeats == 1 else 'calls'} from here faulted too")
         details += [f"  note: {note}" for note in notes] + [f"  help: {hint}" for hint in self._hints()]
         return details + [f"  file: {self.saved_to}"] * bool(self.saved_to)
 
     def _hints(self) -> tuple[str, ...]:
-        if self.finding is None:
+        if self.record is None:
             return ()
-        return hints_for(self.site, self.finding) if self.finding.hints is None else self.finding.hints
+        return hints_for(self.site, self.record) if self.record.hints is None else self.record.hints
 
 
 def subscript(name: str, position: Sequence[object]) -> str:
     return f"{name}[{', '.join(map(str, position))}]" if position else name
 
 
-def show_line(line: Line) -> str:
+def show_line(line: SourceLine) -> str:
     function = _torch_internals.name_as_written(line.function)
     if cell := _notebook_cell(line.filename):
         return f"{cell}, line {line.lineno} in {function}"

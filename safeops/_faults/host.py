@@ -13,9 +13,9 @@ from safeops._faults import (  # noqa: F401  (explain and violations register)
     deferred,
     explain,
     investigation,
+    location,
     optimizers,
     pending_faults,
-    place,
     reports,
     scopes,
     violations,
@@ -52,21 +52,25 @@ def prepare_to_defer() -> tuple[int, bool]:
 @hidden_from_dynamo
 def locate(traced: bytes) -> tuple[str, list[str] | None, bool]:
     """The place as JSON, the attributes that must lead to its module, and whether it holds for every such stack."""
-    noted = place.Place.from_json(json.loads(traced)) if traced else None
-    return json.dumps(place.resolve(noted)), None if traced else place.module_attributes(), place.replica.origin is None
+    noted = location.Location.from_json(json.loads(traced)) if traced else None
+    return (
+        json.dumps(location.resolve(noted)),
+        None if traced else location.module_attributes(),
+        location.replica.origin is None,
+    )
 
 
 @hidden_from_dynamo
 def deliver(report: reports.Report, calls: list[list[tuple[str, torch.Tensor]]]) -> SafeOpsError | None:
     """Takes a fault whose launch has just ended, and returns it if it is to be raised."""
     fault, destination = reports.read(report)
-    investigation.investigate(fault, calls)
     if destination.kind != "raise":
-        pending_faults.file([(fault, destination)])
+        deferred.file([(fault, destination)], calls)
         return None
+    investigation.investigate(fault, calls)
     optimizers.clear_unguarded_steps()
     scope = scopes.current()
-    if pending_faults.watches and fault.finding and fault.finding.kind is NonFiniteError:
+    if pending_faults.watches and fault.record and fault.record.kind is NonFiniteError:
         deferred.settle()
         if (owner := scopes.current_owner()).pending:  # then this op is a victim, and a watch knows the cause
             pending_faults.file([(fault, pending_faults.Destination("defer", scope=scope.id if scope else 0))])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from safeops._native import library
 
 BY_ELEMENT: int = library.BY_ELEMENT
-OWN, ADDED, BROADCAST = ".", "+", "1"
+OWN, ADDED, BROADCAST, FILLED = ".", "+", "1", "="
 
 
 class Indexing(NamedTuple):

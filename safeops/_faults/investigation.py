@@ -7,20 +7,20 @@ import logging
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
-from safeops import _torch_internals
 from safeops._faults import batches, evidence, samples
 from safeops._faults.fault import Fault, Kept
-from safeops._faults.finding import Finding
+from safeops._faults.record import FaultRecord
 from safeops._native import library
 
 
 def investigate(fault: Fault, calls: Sequence[Sequence[tuple[str, Tensor]]] = ()) -> None:
     """`calls` has the tensors of the calls that are still running. A fault that is read later has none."""
-    if fault.finding is None or _torch_internals.is_jit_tracing():  # which would record the search
+    if fault.record is None or is_tracing():  # which would record the search
         return
     if calls:
-        _harmlessly(_read_arguments, fault, fault.finding, calls)
+        _harmlessly(_read_arguments, fault, fault.record, calls)
     trace_to_samples(fault, lambda: samples.matches_of(fault, fault.kept.argument))
 
 
@@ -33,11 +33,11 @@ def trace_to_samples(fault: Fault, find_matches: Callable[[], list[samples.Match
         _harmlessly(trace)
 
 
-def _read_arguments(fault: Fault, finding: Finding, calls: Sequence[Sequence[tuple[str, Tensor]]]) -> None:
-    argument, shapes = evidence.arguments_of(finding, calls)
-    fault.kept = Kept(argument, finding.ignore_index, shapes)
+def _read_arguments(fault: Fault, record: FaultRecord, calls: Sequence[Sequence[tuple[str, Tensor]]]) -> None:
+    argument, shapes = evidence.arguments_of(record, calls)
+    fault.kept = Kept(argument, record.ignore_index, shapes)
     if argument is not None:
-        fault.finding = evidence.with_facts(finding, argument)
+        fault.record = evidence.with_facts(record, argument)
 
 
 def _harmlessly(function: Callable[..., None], *args: object) -> None:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safeops import _torch_internals
 from safeops._faults import deferred, pending_faults, scopes
@@ -24,12 +24,18 @@ from safeops._faults.errors import SafeOpsError
 from safeops._native import library
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# After the wait, the fault in the step's own gradients. Another thread's check may have taken it from the pending ones.
+FaultOfStep = Callable[[], SafeOpsError | None]
 
 
 class Observer(Protocol):
     """A watch's part in a step."""
 
-    def before_check(self, optimizer: Optimizer, scaler: torch.amp.GradScaler | None) -> None: ...
+    def before_check(self, optimizer: Optimizer, scaler: torch.amp.GradScaler | None) -> FaultOfStep | None: ...
+
+    def begin(self, optimizer: Optimizer) -> None: ...
+
+    def end(self, optimizer: Optimizer) -> None: ...
 
     def around_closure(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]: ...
 
@@ -40,8 +46,9 @@ _has_unguarded_steps = False
 
 
 def install() -> None:
-    """At import, because a hook cannot be added while a step runs. It does nothing until `arm`."""
+    """At import, because a hook cannot be added while any thread's step runs. They do nothing until `arm`."""
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 def arm() -> None:
@@ -78,7 +85,7 @@ def clear_unguarded_steps() -> None:
 def _unguarded_steps() -> list[Optimizer]:
     # On a GPU, backward runs on a thread of its own.
     stacks = sys._current_frames()
-    tops: list[FrameType] = list(stacks.values()) if _torch_internals.in_backward() else [stacks[threading.get_ident()]]
+    tops: list[FrameType] = list(stacks.values()) if library.in_backward() else [stacks[threading.get_ident()]]
     steps = [step for top in tops for step in _torch_internals.running_steps(top)]
     closures = [(args[0], _closure_among(args, kwargs)[1]) for args, kwargs in steps]
     return [optimizer for optimizer, closure in closures if closure and not isinstance(closure, _GuardedClosure)]
@@ -90,12 +97,19 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     position, closure = _closure_among(args, kwargs)
     # Also before a closure, for optimizers that first move along the gradients they were left.
     _stop_if_faulty(optimizer, are_gradients_final=closure is None)
+    if observer := _observer:
+        observer.begin(optimizer)
     if closure is None:
         return None
     guarded = _GuardedClosure(closure, optimizer)
     if position is None:
         return args, {**kwargs, "closure": guarded}
     return (*args[:position], guarded, *args[position + 1 :]), kwargs
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if observer := _observer:
+        observer.end(optimizer)
 
 
 def _closure_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int | None, Callable[..., Any] | None]:
@@ -162,12 +176,11 @@ def _stop_if_faulty(
 
 
 def _wait_and_raise(optimizer: Optimizer, scaler: torch.amp.GradScaler | None, are_gradients_final: bool) -> None:
-    if _observer and are_gradients_final:
-        _observer.before_check(optimizer, scaler)
+    own_fault = _observer.before_check(optimizer, scaler) if are_gradients_final and _observer else None
     if deferred.is_unsettled():
         deferred.settle()
     owner = scopes.current_owner()
-    error = pending_faults.take_pending(owner)
+    error = pending_faults.take_pending(owner) or (own_fault() if own_fault else None)
     if error:
         _suspect_every_optimizer(error, owner)
     if (error or are_gradients_final) and optimizer in owner.suspect_optimizers:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from safeops._faults import ranks, saving, scopes
 from safeops._faults.errors import CallSite, SafeOpsError, SafeOpsWarning
 from safeops._faults.fault import Fault, Kept
-from safeops._faults.finding import Site
 from safeops._faults.forks import in_forked_child
+from safeops._faults.record import Site
 from safeops._native import library
 
 Merged = dict[Site, Fault]

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from safeops._faults.fault import Fault
-from safeops._faults.finding import Site
 from safeops._faults.indexing import Indexing
+from safeops._faults.location import Location
 from safeops._faults.pending_faults import Destination
-from safeops._faults.place import Place
+from safeops._faults.record import Site
 
 
 class RawFault(NamedTuple):
-    offence: int
-    position: int  # row-major, in the space that the kernel walked
+    kind: int
+    position: int  # row-major, in the space that the kernel visited
     index: int  # type: ignore[assignment]
     value: bytes
     count: int  # type: ignore[assignment]
@@ -62,9 +62,9 @@ def _decoded(value: Any) -> Any:
 def read(report: Report) -> tuple[Fault, Destination]:
     fields, destination, site, operands = report
     raw = RawFault(*fields)
-    finding = _decoded(json.loads(operands)).explain(raw) if operands else None
-    op, subject, phase, place, device = json.loads(site)
+    record = _decoded(json.loads(operands)).explain(raw) if operands else None
+    op, subject, phase, location, device = json.loads(site)
     where = torch.device("cpu") if device < 0 else torch.device("cuda", device)
     return Fault(
-        Site(op, subject, phase, Place.from_json(place), where), finding, raw.sequence_number, raw.repeats
+        Site(op, subject, phase, Location.from_json(location), where), record, raw.sequence_number, raw.repeats
     ), Destination(*destination)

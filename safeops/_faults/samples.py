@@ -19,7 +19,7 @@ from safeops import _torch_internals
 from safeops._faults import batches, evidence
 from safeops._faults.batches import Batch
 from safeops._faults.fault import Fault, Source
-from safeops._faults.finding import Finding
+from safeops._faults.record import FaultRecord
 from safeops._torch_internals import Fetch
 
 MOST_REREADS = 256
@@ -44,10 +44,10 @@ class Match(NamedTuple):
 
 def matches_of(fault: Fault, argument: Tensor | None) -> list[Match]:
     """The batches' tensors that equal the argument. Once that is gone, those that agree with its summary."""
-    finding = fault.finding
-    if finding is None or not (recent := batches.recent()):
+    record = fault.record
+    if record is None or not (recent := batches.recent()):
         return []
-    query = _by_summary(finding) if argument is None else _by_content(finding, argument)
+    query = _by_summary(record) if argument is None else _by_content(record, argument)
     if query is None:
         return []
     size, offenders_of, is_bad = query
@@ -56,12 +56,12 @@ def matches_of(fault: Fault, argument: Tensor | None) -> list[Match]:
     for batch in earlier:
         is_in_use = batch.fetch.is_ahead or batch is latest[id(batch.fetch.dataset)]
         for path, tensor in batch.tensors.items():
-            if tensor.is_complex() or (isinstance(finding.value, float) and not tensor.is_floating_point()):
+            if tensor.is_complex() or (isinstance(record.value, float) and not tensor.is_floating_point()):
                 continue
             is_alias = argument is not None and batch.shares_memory(path, argument)
             if not (is_alias or is_in_use or size >= _FEWEST_TO_TELL):
                 continue
-            for view in _views(tensor, size, finding.ignore_index):
+            for view in _views(tensor, size, record.ignore_index):
                 if (offenders := offenders_of(evidence.readable(view(tensor)).flatten())) is not None:
                     matches.append(Match(batch, path, rows_of(tensor, offenders, view), is_bad, is_alias))
     return matches
@@ -75,11 +75,11 @@ def rows_of(tensor: Tensor, offenders: Tensor, view: _View = lambda tensor: tens
 _Query = tuple[int, Callable[[Tensor], Tensor | None], _Test]
 
 
-def _test_of(finding: Finding) -> _Test:
-    if finding.valid is None and not math.isfinite(abs(finding.value)):
+def _test_of(record: FaultRecord) -> _Test:
+    if record.valid is None and not math.isfinite(abs(record.value)):
         return is_not_finite
     return functools.partial(
-        evidence.offenders_in, valid=finding.valid, ignore_index=finding.ignore_index, value=finding.value
+        evidence.offenders_in, valid=record.valid, ignore_index=record.ignore_index, value=record.value
     )
 
 
@@ -87,37 +87,37 @@ def is_not_finite(values: Tensor) -> Tensor:
     return ~values.isfinite()
 
 
-def _by_content(finding: Finding, argument: Tensor) -> _Query | None:
-    if (read := evidence.read_offenders(finding, argument)) is None:
+def _by_content(record: FaultRecord, argument: Tensor) -> _Query | None:
+    if (read := evidence.read_offenders(record, argument)) is None:
         return None
     values, offenders = map(Tensor.flatten, read)
     # Labels are often copied from the ids, and then masked.
-    is_free = values.isnan() if finding.ignore_index is None else values == finding.ignore_index
+    is_free = values.isnan() if record.ignore_index is None else values == record.ignore_index
 
     def offenders_of(candidate: Tensor) -> Tensor | None:
         is_same = (candidate == values) | (is_free & candidate.isnan() if values.is_floating_point() else is_free)
         return offenders if is_same.all() else None
 
-    return len(values), offenders_of, _test_of(finding)
+    return len(values), offenders_of, _test_of(record)
 
 
-def _by_summary(finding: Finding) -> _Query | None:
-    if finding.valid is None or math.prod(finding.shape) != finding.total:
+def _by_summary(record: FaultRecord) -> _Query | None:
+    if record.valid is None or math.prod(record.shape) != record.total:
         return None
     first = functools.reduce(
-        lambda flat, axis: flat * axis[0] + axis[1], zip(finding.shape, finding.position, strict=True), 0
+        lambda flat, axis: flat * axis[0] + axis[1], zip(record.shape, record.position, strict=True), 0
     )
-    is_bad = _test_of(finding)
+    is_bad = _test_of(record)
 
     def offenders_of(candidate: Tensor) -> Tensor | None:
-        if candidate[first].item() != finding.value or candidate.isnan().any():
+        if candidate[first].item() != record.value or candidate.isnan().any():
             return None
         offenders = is_bad(candidate)
         bad = candidate.masked_select(offenders)
         summary = (len(bad), int(bad.min()), int(bad.max()), bool(offenders[:first].any()))
-        return offenders if summary == (finding.count, finding.lowest, finding.highest, False) else None
+        return offenders if summary == (record.count, record.lowest, record.highest, False) else None
 
-    return finding.total, offenders_of, is_bad
+    return record.total, offenders_of, is_bad
 
 
 def _views(tensor: Tensor, size: int, ignore_index: int | None) -> Iterator[_View]:

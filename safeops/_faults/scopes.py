@@ -44,16 +44,17 @@ class Scope:
         watch: Any = None,
         collector: Merged | None = None,
     ) -> None:
-        self.id, self.parent = next(_ids), current()
+        self.id, parent = next(_ids), current()
+        self._outer_ids = [each.id for each in parent.outwards()] if parent else []
         self.folder, self.watch, self.collector = folder, watch, collector
         self._context = library.running_context()
-        self._is_nested = self.parent is not None and self.parent._context is self._context
-        outer = self.parent.owner if self.parent else PROCESS
-        self.owner: Owner = outer if self._is_nested or outer is PROCESS else Owner(self.id)
+        self._task: int = parent._task if parent and parent._context is self._context else self.id
+        outer = parent.owner if parent else PROCESS
+        self.owner: Owner = outer if self._task != self.id or outer is PROCESS else Owner(self.id)
         if has_owner and self.owner is PROCESS:
             self.owner = Owner(self.id)
         self._native: Any = library.Scope(
-            self.parent and self.parent._native, self.id, self.owner.id, self._is_nested, **(options or {}),
+            parent and parent._native, self.id, self.owner.id, self._task, **(options or {}),
             guards=guards, watches=watch is not None, collects=collector is not None,
         )  # fmt: skip
         self._stack = contextlib.ExitStack()
@@ -78,22 +79,15 @@ class Scope:
                 self.owner.at_end.close()
 
     def outwards(self) -> Iterator[Scope]:
-        """Itself and those around it, of which some may have closed."""
-        scope: Scope | None = self
-        while scope is not None:
-            yield scope
-            scope = scope.parent
+        """Those that are open, of itself and the scopes around it."""
+        return filter(None, map(_open.get, (self.id, *self._outer_ids)))
 
     def nearest_collector(self) -> Merged | None:
-        for scope in self.outwards():
-            if scope.collector is not None and scope.id in _open:
-                return scope.collector
-            if not scope._is_nested:
-                break
-        return None
+        collectors = (each.collector for each in self.outwards() if each._task == self._task)
+        return next((each for each in collectors if each is not None), None)
 
     def nearest_folder(self) -> str | None:
-        return next((each.folder for each in self.outwards() if each.folder is not None and each.id in _open), None)
+        return next((each.folder for each in self.outwards() if each.folder is not None), None)
 
 
 def current() -> Scope | None:

@@ -10,15 +10,15 @@ import torch
 
 from safeops._faults.errors import InvalidValueError
 from safeops._faults.explain import Shape, as_passed, unravel
-from safeops._faults.finding import Finding
+from safeops._faults.record import FaultRecord
 from safeops._faults.reports import RawFault, explainer
 
 
-def _invalid(raw: RawFault, name: str, shape: Shape, value: float, complaint: str, things: str) -> Finding:
+def _invalid(raw: RawFault, name: str, shape: Shape, value: float, complaint: str, things: str) -> FaultRecord:
     total = math.prod(shape)
     note = f"{raw.count:,} of {total:,} {things} {'is' if raw.count == 1 else 'are'} invalid"
     notes = (note,) if total > 1 else ()
-    return Finding(InvalidValueError, name, unravel(raw.position, shape), value, raw.count, total, complaint, notes)
+    return FaultRecord(InvalidValueError, name, unravel(raw.position, shape), value, raw.count, total, complaint, notes)
 
 
 @explainer
@@ -29,7 +29,7 @@ class BadValues(NamedTuple):
     shape: Shape
     complaint: str
 
-    def explain(self, raw: RawFault) -> Finding:
+    def explain(self, raw: RawFault) -> FaultRecord:
         dtype = getattr(torch, self.dtype)
         value: float = bool(raw.index) if dtype is torch.bool else raw.index
         if dtype.is_floating_point:
@@ -44,7 +44,7 @@ class BadOffsets(NamedTuple):
     shape: Shape
     size: int
 
-    def explain(self, raw: RawFault) -> Finding:
+    def explain(self, raw: RawFault) -> FaultRecord:
         complaint = "less than the offset before it" if 0 <= raw.index <= self.size else f"outside [0, {self.size}]"
         return _invalid(raw, self.name, self.shape, raw.index, complaint, "offsets")
 
@@ -56,19 +56,21 @@ class BadSum(NamedTuple):
     size_name: str
     size: int
 
-    def explain(self, raw: RawFault) -> Finding:
-        finding = _invalid(raw, self.name, self.shape, raw.index, f"but {self.size_name} is {self.size}", "sums")
-        return finding._replace(verb="sums to")
+    def explain(self, raw: RawFault) -> FaultRecord:
+        record = _invalid(raw, self.name, self.shape, raw.index, f"but {self.size_name} is {self.size}", "sums")
+        return record._replace(verb="sums to")
 
 
 @explainer
 class EmptyRows(NamedTuple):
     shape: Shape
 
-    def explain(self, raw: RawFault) -> Finding:
+    def explain(self, raw: RawFault) -> FaultRecord:
         rows, position = math.prod(self.shape[:-1]), (*unravel(raw.position, self.shape[:-1]), 0)
         note = f"{raw.count:,} of {rows:,} rows {'has' if raw.count == 1 else 'have'} nothing to draw"
-        return Finding(InvalidValueError, "input", position, 0.0, raw.count, rows, "as is the rest of its row", (note,))
+        return FaultRecord(
+            InvalidValueError, "input", position, 0.0, raw.count, rows, "as is the rest of its row", (note,)
+        )
 
 
 @explainer
@@ -77,9 +79,9 @@ class MaskTooLarge(NamedTuple):
     axes: str
     available: int
 
-    def explain(self, raw: RawFault) -> Finding:
+    def explain(self, raw: RawFault) -> FaultRecord:
         position, selected = as_passed(unravel(raw.position, self.shape), self.axes), self.available + raw.count
         note = f"the mask selects {selected:,} elements, and source has {self.available:,}"
-        return Finding(
+        return FaultRecord(
             InvalidValueError, "mask", position, True, raw.count, selected, "but source has run out by then", (note,)
         )

@@ -23,7 +23,7 @@ def guard(
     """Checks torch's own ops during a `with` block or a decorated function, which ends with `check()`.
 
     It covers indexing ops, losses, samplers and other ops that trust their data, in compiled code too. It takes the
-    options of `configure`.
+    options of `configure`. With `finite="auto"`, it looks for NaN and infinity only in embedding lookups.
 
     Args:
         scope: `"process"` covers every thread. With `"thread"`, the block and its faults belong to this thread or

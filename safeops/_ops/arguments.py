@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
 from safeops import _torch_internals
-from safeops._faults import place
+from safeops._faults import location
 from safeops._faults.settings import validated
 from safeops._native import library
 
@@ -39,7 +39,7 @@ def _is_exporting() -> bool:
 
 @_torch_internals.constant_when_traced
 def _traced_call_site() -> str:
-    return place.traced_place_as_json()
+    return location.traced_location_as_json()
 
 
 def _wrong_type(op: str, name: str, expected: str, value: object) -> TypeError:

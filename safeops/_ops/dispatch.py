@@ -14,10 +14,9 @@ import torch
 import torch.fx
 from torch.compiler import is_compiling
 
-from safeops import _torch_internals
 from safeops._faults.errors import SafeOpsError
 from safeops._native import library
-from safeops._ops import sizes_from_data, subclasses, unchecked
+from safeops._ops import schemas, sizes_from_data, subclasses, unchecked
 from safeops._ops.arguments import CONVERTERS, as_tensor, options_and_call_site
 from safeops._ops.exporters import in_onnx_export
 
@@ -30,7 +29,7 @@ def _through_dispatcher(name: str) -> Callable[..., Any]:
     read_sizes = sizes_from_data.step_for(name)
     parameters = tuple(
         (parameter, CONVERTERS[kind], is_optional)
-        for parameter, kind, is_optional in _torch_internals.parameters_of(op)
+        for parameter, kind, is_optional in schemas.parameters_of(op)
         if parameter not in _ADDED_BY_SAFEOPS
     )
     for overload in filter(None, (op, op_with_out)):

@@ -6,15 +6,16 @@ from typing import NoReturn
 
 import torch
 from torch.compiler import is_exporting
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.jit.frontend import NotSupportedError
 
-from safeops._torch_internals import constant_when_traced, is_jit_tracing
+from safeops._torch_internals import constant_when_traced
 
 
 @constant_when_traced  # Dynamo's own answer is always False
 def in_onnx_export() -> bool:
     """Torch's own test costs as much as a small lookup, so it comes only once some tracer is running."""
-    return (is_exporting() or is_jit_tracing()) and torch.onnx.is_in_onnx_export()
+    return (is_exporting() or is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 class NotScriptableError(NotSupportedError):

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from safeops import _nested, _torch_internals, _watch
-from safeops._faults import place
+from safeops._faults import location
 from safeops._faults.settings import Finite, OnFault, validated
 from safeops._parallel import replicas as running
 from safeops._parallel.gather import Device, gather_from
@@ -93,7 +93,7 @@ class DataParallel(torch.nn.DataParallel[_Module]):
         return [_torch_internals.replicate_in_place(module, number == 0) for number in range(len(device_ids))]
 
     def parallel_apply(self, replicas: Sequence[_Module], inputs: Sequence[Any], kwargs: Any) -> list[Any]:
-        origin = place.current_place()
+        origin = location.current_location()
         if origin.module:
             path = ".".join(filter(None, (origin.module.path, "module")))
             origin = origin._replace(module=origin.module._replace(path=path))

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from safeops import _nested, _torch_internals
-from safeops._faults import explain, pending_faults, place, ranks
+from safeops._faults import explain, location, pending_faults, ranks
 from safeops._faults.errors import ReplicaMismatchError, SafeOpsError
 from safeops._faults.fault import show_line
-from safeops._faults.finding import Finding, Site
+from safeops._faults.record import FaultRecord, Site
 from safeops._faults.reports import RawFault, as_operands, explainer
 from safeops._faults.settings import CheckConfig, Finite, OnFault, validated
 from safeops._native import library
@@ -125,7 +125,7 @@ class _Joiner:
         replica, rank = odd[0], ranks.own_rank()
         value, other, device = values[replica], values[usual], self._device(values, replica)
         where = (f" on {device}" if device else "") + ("" if rank is None else f" of rank {rank}")
-        here = place.current_place()
+        here = location.current_location()
         lines = [
             f"parallel.gather: {path} differs in replica {replica}{where}: {describe(value)}, "
             f"but {describe(other)} in replica {usual}"
@@ -162,12 +162,12 @@ class _ReplicaScan(NamedTuple):
     scan: explain.ValueScan
     replica: int
 
-    def explain(self, raw: RawFault) -> Finding:
+    def explain(self, raw: RawFault) -> FaultRecord:
         return self.scan.explain(raw).in_replica(self.replica)
 
 
 def _scan(tensor: Tensor, path: str, replica: int, options: dict[str, str]) -> None:
-    if stored := _torch_internals.stored_values(tensor):
+    if (stored := _torch_internals.stored_values(tensor)) and library.has_memory(stored[0]):
         values, name = stored[0], path + stored[1]
         scan = _ReplicaScan(explain.ValueScan(name, explain.dtype_name(values.dtype), values.shape), replica)
         library.scan_values(values, CheckConfig("parallel.gather", None, name, **options), as_operands(scan))

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from safeops import _nested
-from safeops._faults import place
+from safeops._faults import location
 from safeops._faults.errors import SafeOpsError, add_note
 from safeops._parallel.describe import MOST_KEYS, describe
 
@@ -21,24 +21,24 @@ _MOST_PARTS = 8  # of one container, in a note
 class Run:
     """One replica's call. It keeps an exception from torch, which would pass on only its type and text."""
 
-    def __init__(self, number: int, module: Module, device: torch.device, origin: place.Place) -> None:
+    def __init__(self, number: int, module: Module, device: torch.device, origin: location.Location) -> None:
         self.number, self.module, self.device, self._origin = number, module, device, origin
         self._caller, self._context = threading.get_ident(), contextvars.copy_context()  # with the caller's scope
         self.error: Exception | None = None
         self.arguments: dict[str, Any] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        outer = place.replica.number, place.replica.origin  # a lone replica runs on the caller's thread
-        place.replica.number = self.number
+        outer = location.replica.number, location.replica.origin  # a lone replica runs on the caller's thread
+        location.replica.number = self.number
         if threading.get_ident() != self._caller:
-            place.replica.origin = self._origin
+            location.replica.origin = self._origin
         try:
             return self._context.run(self.module, *args, **kwargs)
         except Exception as error:
             self.error, self.arguments = error, _nested.named_arguments(self.module, args, kwargs)
             return None
         finally:
-            place.replica.number, place.replica.origin = outer
+            location.replica.number, location.replica.origin = outer
 
 
 def apply_on_cpu(runs: Sequence[Run], inputs: Sequence[Any], kwargs: Sequence[dict[str, Any]] | None) -> list[Any]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from safeops import _nested
-from safeops._faults import place, ranks
+from safeops._faults import location, ranks
 from safeops._faults.errors import SafeOpsWarning
 from safeops._parallel.describe import describe, is_array
 from safeops._parallel.gather import Device
@@ -128,7 +128,7 @@ def _is_positions(tensor: Tensor, batch: int) -> bool:
 
 
 def _warn(text: str) -> None:
-    line, rank = place.nearest_line(), ranks.own_rank()
+    line, rank = location.nearest_line(), ranks.own_rank()
     prefix = "parallel.scatter" if rank is None else f"parallel.scatter, on rank {rank}"
     filename, lineno = (line.filename, line.lineno) if line else ("safeops", 0)
     warnings.warn_explicit(f"{prefix}: {text}", SafeOpsWarning, filename, lineno, registry=_shown_warnings)

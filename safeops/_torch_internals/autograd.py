@@ -12,11 +12,6 @@ import torch
 
 from safeops._torch_internals.compiler import passed_over_by_dynamo
 
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 ENGINE_CALL: CodeType = torch.autograd.graph._engine_run_backward.__code__
 
 

@@ -58,7 +58,7 @@ def _dynamo_translator() -> Any:
 
 def traced_frames() -> list[TracedFrame]:
     """The calls that Dynamo is in the middle of tracing, innermost first. Empty if it is not tracing."""
-    root = _dynamo_translator() if torch._guards.CompileContext.try_get() else None
+    root = _dynamo_translator()
     frames = []
     translator = root and root.output.current_tx
     while translator is not None:
@@ -76,7 +76,7 @@ def traced_frames() -> list[TracedFrame]:
 def is_tracing_for_inductor() -> bool:
     root = _dynamo_translator()
     backend = root and root.output.compiler_fn
-    return "inductor" in (getattr(backend, "_compiler_name", None), getattr(backend, "compiler_name", None))
+    return getattr(backend, "__name__", None) == "inductor"
 
 
 def is_dynamo_exporting() -> bool:
@@ -96,7 +96,7 @@ def on_traced_assert(notice: Callable[[Any], None]) -> None:
     @functools.wraps(create)
     def create_and_notice(*args: Any, **kwargs: Any) -> Any:
         node = create(*args, **kwargs)
-        if node.target is torch._assert_async and torch._guards.CompileContext.try_get() and _dynamo_translator():
+        if node.target is torch._assert_async and _dynamo_translator():
             notice(node)
         return node
 
@@ -176,6 +176,6 @@ def traced_node_of(tensor: Any) -> Any:
 
 
 def is_plumbing(frame: FrameType) -> bool:
-    """Whether Inductor wrote the frame's code, or it is a mode or a subclass that passes a call on."""
+    """Whether torch wrote the frame's code, as Inductor does, or it is a mode or a subclass that passes a call on."""
     is_handler = frame.f_code.co_name in ("__torch_dispatch__", "__torch_function__")
-    return is_handler or str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
+    return is_handler or str(frame.f_globals.get("__name__")).startswith("torch.")

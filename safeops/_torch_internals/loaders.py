@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import IterableDataset
 
 
 class Fetch(NamedTuple):
@@ -51,7 +52,7 @@ def observe_loaders(observers: Sized, notice: Callable[[Fetch, object], None]) -
         keys = next_index(self)
         # By the number of the task that a worker is about to be sent. A sampler may use its list again.
         asked, task = self.__dict__.setdefault("_safeops_keys", {}), self.__dict__.get("_send_idx", 0)
-        if observers and self._dataset_kind == 0 and self.__dict__.get("_in_order", True):
+        if observers and not isinstance(self._dataset, IterableDataset) and self.__dict__.get("_in_order", True):
             asked[task] = keys.copy() if isinstance(keys, list) else keys
         else:
             asked.pop(task, None)

@@ -7,9 +7,6 @@ import torch
 import torch._subclasses.functional_tensor
 
 no_torch_function = torch._C.DisableTorchFunction
-is_jit_tracing = torch._C._is_tracing
-in_transform = torch._C._are_functorch_transforms_active
-_is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
@@ -32,9 +29,7 @@ def is_ordinary(value: object) -> bool:
 
 
 def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
-    """The dense memory behind a tensor, and the expression that gives it. None if it has none to read."""
-    if in_transform() or _is_legacy_batched(tensor):
-        return None
+    """The dense tensor that holds its values, and the expression that gives that. It may yet lack memory."""
     suffix = ""
     if tensor.layout is not torch.strided or type(tensor) not in PLAIN_TYPES or tensor.is_nested:
         if is_dtensor(tensor):
@@ -48,18 +43,7 @@ def stored_values(tensor: torch.Tensor) -> tuple[torch.Tensor, str] | None:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
         tensor = tensor.detach().as_subclass(torch.Tensor)
-    # FSDP frees a parameter's storage between uses.
-    if not (tensor.is_cpu or tensor.is_cuda) or tensor._is_zerotensor() or not tensor.untyped_storage().nbytes():
-        return None
-    return tensor, suffix
-
-
-def bytes_of(tensor: torch.Tensor) -> tuple[int, int, int] | None:
-    """The address of its storage's C++ object, and where there its elements begin and, if they are dense, end."""
-    if not is_ordinary(tensor):
-        return None
-    begin = int(tensor.storage_offset()) * tensor.element_size()
-    return tensor.untyped_storage()._cdata, begin, begin + tensor.nbytes
+    return (tensor, suffix) if tensor.is_cpu or tensor.is_cuda else None
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -20,10 +20,10 @@ def running_steps(frame: FrameType | None) -> Iterator[tuple[tuple[Any, ...], di
 
 def restart_scaler_step(scaler: Any) -> None:
     """Makes a GradScaler forget what it has unscaled. Both `update()` and a new step may follow."""
-    if scaler._scale is None:
+    if not scaler.is_enabled():
         return
     for state in scaler._per_optimizer_states.values():
         state["stage"] = torch.amp.grad_scaler.OptState.READY
     # update() wants at least one verdict on overflow; a step that never ran has none.
-    verdict = {scaler._scale.device: torch.zeros_like(scaler._scale)}
-    scaler._per_optimizer_states[None]["found_inf_per_device"] = verdict
+    verdict = torch.zeros((), dtype=torch.float32, device="cpu")  # which it moves to the scale's device
+    scaler._per_optimizer_states[None]["found_inf_per_device"] = {verdict.device: verdict}

@@ -150,9 +150,9 @@ def _stop_in_child() -> None:
     global _lock
     _lock = threading.RLock()
     session.forget_all()
+    library.stop_observing(is_forked=True)
     while _shared:
         _shared.popitem()[1][1].close()
-    library.stop_observing(is_forked=True)
 
 
 in_forked_child(_stop_in_child)

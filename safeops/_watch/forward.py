@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 
 from safeops import _nested, _torch_internals
-from safeops._faults import place
-from safeops._torch_internals import in_backward, is_replica, own_buffers, own_parameters
+from safeops._faults import location
+from safeops._native import library
+from safeops._torch_internals import is_replica, own_buffers, own_parameters
 from safeops._watch.backward import GradientRecorder
 from safeops._watch.records import Label, ModuleCall, Side, Sighting, Sink, clock
 
@@ -42,19 +43,19 @@ class ForwardRecorder:
         self._data_parallel: _Running | None = None  # the caller of replicas, which run on other threads
 
     def enter(self, label: Label, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        running, is_recomputed, is_copy = self._stack.running, in_backward(), is_replica(module)
-        if module is self._watched.model and running and not is_recomputed and place.times_running(module) < 2:
+        running, is_recomputed, is_copy = self._stack.running, library.in_backward(), is_replica(module)
+        if module is self._watched.model and running and not is_recomputed and location.times_running(module) < 2:
             running.clear()  # a KeyboardInterrupt skips leave()
         outer = running[-1] if running else self._data_parallel if is_copy else None
         parent = outer.call if outer else self._gradients.running_call() if is_recomputed else None
         inputs = _nested.tensor_arguments(module, args, kwargs)
-        replica = place.replica.number
+        replica = location.replica.number
         if parent:
-            line = place.nearest_line(_INTERNAL_CALLS) or parent.line
+            line = location.nearest_line(_INTERNAL_CALLS) or parent.line
             call = ModuleCall(label, parent, line, parent.replica if replica is None else replica, is_recomputed)
         else:
             self._watched.begin_pass()
-            here = place.current_place()
+            here = location.current_location()
             call = ModuleCall(label, None, here.line, replica, is_recomputed)
             call.root_user_line = here.user_line
         if is_copy and not (running and is_replica(running[-1].module)):
@@ -91,7 +92,7 @@ class ForwardRecorder:
             self._gradients.end_pass(call, outputs)
         if call.is_recomputed:
             return
-        if output is None and (error := place.error_leaving(module)):
+        if output is None and (error := location.error_leaving(module)):
             self._watched.session.note_birthplace(error)
         returned: list[Sighting] = self._watched.sight(call, Side.OUTPUT, outputs, next(clock))
         if not has_replicas and (returned or this.passed_on):

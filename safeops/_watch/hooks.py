@@ -12,12 +12,11 @@ import torch
 from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from safeops import _torch_internals
 from safeops._faults import batches, optimizers, pending_faults
 from safeops._native import library
-from safeops._watch import places, session
+from safeops._watch import locations, session
 from safeops._watch.model import Hook, labels_of
 from safeops._watch.records import Label
 
@@ -26,15 +25,13 @@ def see_ops(stack: contextlib.ExitStack) -> None:
     stack.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled kernel is many ops at once
     optimizers.arm()
     stack.enter_context(batches.noting())
-    stack.enter_context(register_optimizer_step_pre_hook(Hook(_begin_step)))
-    stack.enter_context(register_optimizer_step_post_hook(Hook(_end_step)))
     stack.enter_context(optimizers.observed_by(_StepObserver()))
     stack.enter_context(_torch_internals.around_backward(_run_backward))
     stack.enter_context(_noticing_scalers())
     pending_faults.watches.append(_before_wait)
     stack.callback(_stop_waiting)
     stack.callback(library.stop_observing)
-    library.start_observing(places.locate, _torch_internals.MODULE_CALL)
+    library.start_observing(locations.locate, _torch_internals.MODULE_CALL)
 
 
 def see_every_module(stack: contextlib.ExitStack) -> None:
@@ -93,20 +90,18 @@ def _stop_waiting() -> None:
         pending_faults.watches.remove(_before_wait)
 
 
-def _begin_step(optimizer: Optimizer, *_: object) -> None:
-    if own := session.current():
-        own.steps.begin(optimizer)
-
-
-def _end_step(optimizer: Optimizer, *_: object) -> None:
-    if own := session.current():
-        own.steps.end(optimizer)
-
-
 class _StepObserver:
-    def before_check(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
-        if own := session.current():
-            own.steps.before_check(optimizer, scaler)
+    def before_check(self, optimizer: Optimizer, scaler: GradScaler | None) -> optimizers.FaultOfStep | None:
+        own = session.current()
+        return own.steps.before_check(optimizer, scaler) if own else None
+
+    def begin(self, optimizer: Optimizer) -> None:
+        if not torch.compiler.is_compiling() and (own := session.current()):
+            own.steps.begin(optimizer)
+
+    def end(self, optimizer: Optimizer) -> None:
+        if not torch.compiler.is_compiling() and (own := session.current()):
+            own.steps.end(optimizer)
 
     def around_closure(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
         own = session.current()

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import Module
 
-from safeops import _torch_internals
-from safeops._faults.place import shown_path
+from safeops._faults.location import shown_path
 from safeops._watch import tape
 from safeops._watch.backward import GradientRecorder
 from safeops._watch.forward import ForwardRecorder
@@ -28,7 +28,7 @@ class Hook:
         self._function = function
 
     def __call__(self, *args: Any) -> None:
-        if not is_compiling() and self._function and not _torch_internals.is_jit_tracing():
+        if not is_compiling() and self._function and not is_tracing():
             self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:

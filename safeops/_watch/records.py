@@ -10,8 +10,8 @@ from typing import NamedTuple
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from safeops._faults.location import ModuleName, SourceLine, describe, is_users
 from safeops._faults.pending_faults import Destination
-from safeops._faults.place import Line, ModuleName, describe, is_users
 from safeops._watch.tape import Found, Memory, Value, found_in
 
 clock = itertools.count(1)
@@ -36,17 +36,17 @@ class ModuleCall:
         self,
         module: Label,
         parent: ModuleCall | None,
-        line: Line | None,
+        line: SourceLine | None,
         replica: int | None,  # its number, if safeops' DataParallel made it
         is_recomputed: bool,  # by a checkpoint, in backward
     ) -> None:
         self.module, self.parent, self.line = module, parent, line
         self.replica, self.is_recomputed = replica, is_recomputed
-        self.root_user_line: Line | None = None
+        self.root_user_line: SourceLine | None = None
         self.started = next(clock)
 
     @property
-    def user_line(self) -> Line | None:
+    def user_line(self) -> SourceLine | None:
         """The user's nearest, if `line` is a library's."""
         if self.parent is None:
             return self.root_user_line
@@ -104,7 +104,7 @@ class Suspect(NamedTuple):
     destination: Destination
     backward_passes: int  # that had ended by then
     passes: int  # forward or backward, that had begun by then
-    line: Line | None = None
+    line: SourceLine | None = None
     name: str | None = None
     leaf: Memory | None = None  # whose gradient or new value this is
     models: tuple[Label, ...] = ()  # the watched ones that it belongs to, other than through `leaf`

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from safeops._faults import place
+from safeops._faults import location
 from safeops._faults.errors import NonFiniteError, Origin
 from safeops._faults.explain import unravel
 from safeops._faults.fault import Fault, listed, show_line, subscript
-from safeops._faults.finding import Finding, Site
-from safeops._faults.place import Place
+from safeops._faults.location import Location
+from safeops._faults.record import FaultRecord, Site
 from safeops._watch import hints
 from safeops._watch.records import ModuleCall, Side, Sighting, Sink, Suspect
-from safeops._watch.tape import Birth, Call, Found, Memory, found_in, memory_of
+from safeops._watch.tape import Birth, Found, Memory, WatchedCall, found_in, memory_of
 
 if TYPE_CHECKING:
     from safeops._watch.model import WatchedModel
@@ -36,7 +36,7 @@ def for_origin(suspect: Suspect | None, found: Found) -> Fault:
     origin, call, total = _origin(birth), _blamed(birth), math.prod(birth.memory.shape)
     name = _name_of_state(birth.memory, suspect) if birth.is_foreign or is_step(birth) else None
     summary = [f"{birth.count:,} of {total:,} values"] * (total > 1) + ([_reached(suspect, found)] if suspect else [])
-    finding = Finding(
+    record = FaultRecord(
         NonFiniteError,
         name or ("input" if birth.is_foreign else "grad" if origin.phase == "backward" else "output"),
         unravel(birth.position, birth.memory.shape),
@@ -49,8 +49,8 @@ def for_origin(suspect: Suspect | None, found: Found) -> Fault:
         origin=origin,
         hints=hints.hints_for(found.birth, suspect),
     )
-    site = Site(origin.op or "watch", finding.argument, origin.phase, call.where.place, birth.memory.device)
-    return Fault(site, finding.in_replica(call.where.replica), birth.call.sequence_number)
+    site = Site(origin.op or "watch", record.argument, origin.phase, call.where.location, birth.memory.device)
+    return Fault(site, record.in_replica(call.where.replica), birth.call.sequence_number)
 
 
 def for_model(model: WatchedModel, sighting: Sighting | None, suspect: Suspect | None, found: Found) -> Fault:
@@ -59,19 +59,19 @@ def for_model(model: WatchedModel, sighting: Sighting | None, suspect: Suspect |
     if sighting:
         call, name, notes = _at_boundary(sighting)
         value, shown, phase = sighting.value, sighting.harm()[0], "backward" if sighting.side.is_backward else "forward"
-        where, replica = Place(call.line, call.user_line, call.module.described()), call.replica
+        where, replica = Location(call.line, call.user_line, call.module.described()), call.replica
     else:
         assert suspect is not None
         value, shown, notes, name = suspect.value, found, [], _name_of_sink(suspect, model)
         phase = _PHASES.get(suspect.sink, "backward")
-        where, replica = _blamed(birth).where.place._replace(module=model.label.described()), None
+        where, replica = _blamed(birth).where.location._replace(module=model.label.described()), None
     state = _name_of_state(birth.memory, suspect, model) if birth.is_foreign or is_step(birth) else None
     notes += [f"{_made(birth, state)}{_at(_blamed(birth))}", *_history(found, state)]
     if suspect and suspect.value is not value:
         notes.append(_reached(suspect, found, model))
     memory = memory_of(value)
     count, total = sum(each.count for each in found_in(value)), math.prod(memory.shape)
-    finding = Finding(
+    record = FaultRecord(
         NonFiniteError,
         name,
         unravel(shown.position, memory.shape),
@@ -84,16 +84,16 @@ def for_model(model: WatchedModel, sighting: Sighting | None, suspect: Suspect |
         hints=hints.hints_for(found.birth, suspect),
     )
     site = Site("watch", name, phase, where, memory.device)
-    return Fault(site, finding.in_replica(replica), birth.call.sequence_number)
+    return Fault(site, record.in_replica(replica), birth.call.sequence_number)
 
 
 def name_buffers(fault: Fault, names: list[str]) -> None:
-    assert fault.finding is not None
+    assert fault.record is not None
     note = f"poisoned {listed('buffer', names)}; skipping the step does not undo that, but collect(restore=model) does"
-    fault.finding = fault.finding._replace(notes=(*fault.finding.notes, note))
+    fault.record = fault.record._replace(notes=(*fault.record.notes, note))
 
 
-def _blamed(birth: Birth) -> Call:
+def _blamed(birth: Birth) -> WatchedCall:
     """In backward that is the forward op, unless a hook made the value."""
     call, forward = birth.call, birth.forward
     if birth.is_foreign or forward is None or call.kind == "collective":
@@ -110,8 +110,8 @@ def _op(birth: Birth) -> str:
 def _origin(birth: Birth) -> Origin:
     call = _blamed(birth)
     phase = "step" if is_step(birth) else "backward" if birth.call.node else "forward"
-    site = Site("", None, phase, call.where.place, birth.memory.device)
-    module = call.where.place.module
+    site = Site("", None, phase, call.where.location, birth.memory.device)
+    module = call.where.location.module
     known = tuple(each for each in birth.operands if each is not None)
     operands = known if known and known == birth.operands and call is birth.call and _op(birth) == call.op else None
     return Origin(None if birth.is_foreign else _op(birth), phase, site.call_site, module and module.path, operands)
@@ -138,8 +138,8 @@ def _from(birth: Birth) -> str:
     return f" from ({', '.join('?' if each is None else str(float(f'{each:.7g}')) for each in birth.operands)})"
 
 
-def _at(call: Call) -> str:
-    line, _, module, _ = call.where.place
+def _at(call: WatchedCall) -> str:
+    line, _, module, _ = call.where.location
     return (f", at {show_line(line)}" if line else "") + (f", in {module.path}" if module and module.path else "")
 
 
@@ -192,7 +192,7 @@ def _name_of_sink(suspect: Suspect, model: WatchedModel | None) -> str:
 
 def _name_of_state(memory: Memory, suspect: Suspect | None, model: WatchedModel | None = None) -> str | None:
     """Of the parameter or buffer that lies there."""
-    owners = [("", model.model)] if model else sorted(place.named_modules(), key=lambda pair: -len(pair[0]))
+    owners = [("", model.model)] if model else sorted(location.named_modules(), key=lambda pair: -len(pair[0]))
     for path, module in owners:
         named: list[tuple[str, Tensor]] = [*module.named_parameters(path), *module.named_buffers(path)]
         if name := next((name for name, tensor in named if memory.is_in(tensor)), None):

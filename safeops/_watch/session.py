@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import Module
 
 from safeops import _nested, _torch_internals
-from safeops._faults import pending_faults, place, scopes
+from safeops._faults import location, pending_faults, scopes
 from safeops._faults.errors import SafeOpsError, add_note
 from safeops._faults.pending_faults import Destination
 from safeops._native import library
@@ -178,10 +179,19 @@ class Session:
         scope = self._innermost_scope()
         return Destination("collect", scope=scope.id) if scope else Destination("defer")
 
-    def suspect(self, sink: Sink, value: tape.Value, **details: Any) -> None:
-        destination = self._destination()
+    def suspect(self, sink: Sink, value: tape.Value, **details: Any) -> Suspect:
+        suspect = Suspect(sink, value, self._destination(), self.backward_passes, self._passes, **details)
         with self._lock:
-            self._suspects.append(Suspect(sink, value, destination, self.backward_passes, self._passes, **details))
+            self._suspects.append(suspect)
+        return suspect
+
+    def deferred_fault_of(self, suspects: Sequence[Suspect]) -> SafeOpsError | None:
+        """After a wait, and whoever else has reported them."""
+        deferred = [each for each in suspects if each.destination.kind == "defer" and each.value.is_resolved()]
+        if not (bad := [each for each in deferred if not each.value.is_clean()]):
+            return None
+        faults = Blame().faults_of(bad, BufferRecorder(), self.models, self.watches_all, self._may_overflow)
+        return faults[0][0].to_error() if faults else None
 
     def notice(self, scaler: GradScaler) -> None:
         self._seen_scalers[scaler] = self.backward_passes
@@ -217,7 +227,7 @@ class Session:
         return None
 
     def run_backward(self, run: Callable[[], Any], roots: Sequence[object]) -> Any:
-        if _torch_internals.in_backward():  # a reentrant checkpoint's, which starts from activations
+        if library.in_backward():  # a reentrant checkpoint's, which starts from activations
             return run()
         self.begin_pass()
         line = _users_line()
@@ -236,7 +246,7 @@ class Session:
             self._take_gradients(line)
             self.backward_passes += 1
 
-    def _take_gradients(self, line: Callable[[], place.Line | None]) -> None:
+    def _take_gradients(self, line: Callable[[], location.SourceLine | None]) -> None:
         for value, leaf in library.take_gradients(self.owner.id):
             self.suspect(Sink.GRADIENT, value, line=line(), leaf=tape.Memory(*leaf))
 
@@ -244,9 +254,9 @@ class Session:
         is_inference = not torch.is_grad_enabled()
         if module.training and not is_inference:
             return
-        if torch.compiler.is_compiling() or _torch_internals.is_jit_tracing() or not place.is_in_one_module():
+        if torch.compiler.is_compiling() or is_tracing() or not location.is_in_one_module():
             return
-        if _torch_internals.in_backward() or _torch_internals.is_replica(module) or library.is_in_function():
+        if library.in_backward() or _torch_internals.is_replica(module) or library.is_in_function():
             return
         if not self.watches_all:  # the hook is there for some other thread
             return
@@ -301,12 +311,12 @@ class Session:
         return any(scaler.is_enabled() and scaler.get_scale() >= _HOPELESS_SCALE for scaler in scalers)
 
 
-def _users_line() -> Callable[[], place.Line | None]:
+def _users_line() -> Callable[[], location.SourceLine | None]:
     """Looks only if it is asked, and only once."""
 
     @functools.cache
-    def line() -> place.Line | None:
-        here = place.current_place()
+    def line() -> location.SourceLine | None:
+        here = location.current_location()
         return here.user_line or here.line
 
     return line
@@ -316,5 +326,5 @@ def _tensors_in_hand(error: BaseException) -> Iterator[tuple[str, Tensor]]:
     """The variables of the frames that raised it, out to the first that is not torch's or ours."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         yield from ((name, value) for name, value in list(frame.f_locals.items()) if isinstance(value, Tensor))
-        if not place.is_internal(frame):
+        if not location.is_internal(frame):
             return

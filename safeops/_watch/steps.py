@@ -6,6 +6,7 @@ A census of each of the step's own ops would cost about as much as the step.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from safeops._faults.optimizers import FaultOfStep
 from safeops._native import library
 from safeops._torch_internals import PLAIN_TYPES, local_part
 from safeops._watch import tape
@@ -44,18 +46,19 @@ class StepRecorder:
         self._session = session
         self._thread = _Thread()
 
-    def before_check(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
+    def before_check(self, optimizer: Optimizer, scaler: GradScaler | None) -> FaultOfStep | None:
         """Clipping, for one, comes after backward."""
         if scaler is not None:
             self._session.notice(scaler)
         self._session.is_at_step = True
         if scaler is not None or hasattr(optimizer, "found_inf"):  # with which a fused step skips itself
-            return
-        parameters = _parameters(optimizer)
+            return None
+        parameters, suspects, owner = _parameters(optimizer), [], weakref.ref(optimizer)
         for parameter, value in zip(parameters, _look_at_gradients(parameters), strict=True):
             if value:
                 leaf = tape.memory_of_tensor(parameter)
-                self._session.suspect(Sink.GRADIENT_AT_STEP, value, leaf=leaf, optimizer=weakref.ref(optimizer))
+                suspects.append(self._session.suspect(Sink.GRADIENT_AT_STEP, value, leaf=leaf, optimizer=owner))
+        return functools.partial(self._session.deferred_fault_of, suspects) if suspects else None
 
     @contextlib.contextmanager
     def around_closure(self, optimizer: Optimizer) -> Iterator[None]:

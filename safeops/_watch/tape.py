@@ -11,7 +11,7 @@ from torch import Tensor
 
 from safeops import _torch_internals
 from safeops._native import library
-from safeops._watch.places import WatchedPlace
+from safeops._watch.locations import WatchedLocation
 
 Value = Any  # a library.Value: what one tensor held at one moment. It is complete after the next wait
 Cause = tuple[int, int]
@@ -21,10 +21,10 @@ ADDING_A_MASK = ("baddbmm", "addmm", "scaled_dot_product_attention")
 _TAKING_MASKS = (*SOFTMAXES, *ADDING_A_MASK, "cross_entropy_loss")
 
 
-class Call(NamedTuple):
+class WatchedCall(NamedTuple):
     op: str
     kind: str  # "op", "function", "unwritten" or "collective"
-    where: WatchedPlace
+    where: WatchedLocation
     node: str | None  # the autograd node that was running
     input_shape: tuple[int, ...]
     sequence_number: int
@@ -44,12 +44,12 @@ class Memory(NamedTuple):
     end: int
 
     def is_in(self, tensor: Tensor) -> bool:
-        span = _torch_internals.bytes_of(_torch_internals.local_part(tensor))
+        span = _region_of(_torch_internals.local_part(tensor))
         return span is not None and span[0] == self.storage and span[1] <= self.begin < span[2]
 
 
 class Birth(NamedTuple):
-    call: Call  # if `is_foreign`, the first to read it
+    call: WatchedCall  # if `is_foreign`, the first to read it
     is_foreign: bool
     is_constant: bool  # it was one of the call's arguments
     value: float
@@ -58,7 +58,7 @@ class Birth(NamedTuple):
     position: int
     operands: tuple[float | None, ...]
     infinity: Birth | None  # which this NaN was made from
-    forward: Call | None  # whose backward this is
+    forward: WatchedCall | None  # whose backward this is
     is_second_derivative: bool
 
     @property
@@ -87,6 +87,11 @@ class Found(NamedTuple):
     rival: Birth | None  # of other NaNs that the tensor may hold
 
 
+def _region_of(tensor: Tensor) -> tuple[int, int, int] | None:
+    """Its storage as the tape knows it, and the bytes there at which its elements begin and end."""
+    return library.region_of(tensor) if _torch_internals.is_ordinary(tensor) else None
+
+
 def look(tensor: Tensor, distrusts_host: bool = False) -> Value | None:
     """None if the tensor is known to be finite, or cannot be read."""
     return library.look(_torch_internals.local_part(tensor), distrusts_host)
@@ -98,22 +103,22 @@ def memory_of(value: Value) -> Memory:
 
 def memory_of_tensor(tensor: Tensor) -> Memory:
     local = _torch_internals.local_part(tensor)
-    return Memory(tuple(local.shape), local.dtype, local.device, *(_torch_internals.bytes_of(local) or (0, 0, 0)))
+    return Memory(tuple(local.shape), local.dtype, local.device, *(_region_of(local) or (0, 0, 0)))
 
 
 def found_in(value: Value, may_be_mask: bool = False) -> list[Found]:
     """In order of position, and without the -inf of what may be a mask."""
     found = [
         Found(complex(*parts) if parts else _NUMBERS[kind], count, position, _birth(birth), rival and _birth(rival))
-        for kind, count, position, parts, birth, rival in value.findings()
+        for kind, count, position, parts, birth, rival in value.records()
         if not (may_be_mask and _NUMBERS[kind] < 0)
     ]
     return sorted(found, key=lambda each: each.position)
 
 
-def _call(fields: Any) -> Call:
-    op, kind, place, *rest = fields
-    return Call(op, kind, WatchedPlace.from_json(json.loads(place) if place else None), *rest)
+def _call(fields: Any) -> WatchedCall:
+    op, kind, location, *rest = fields
+    return WatchedCall(op, kind, WatchedLocation.from_json(json.loads(location) if location else None), *rest)
 
 
 def _birth(fields: Any) -> Birth:

@@ -126,10 +126,10 @@ void call(uint64_t scope, int site, bool is_faulty, int device = 0) {
 std::shared_ptr<Scope> enter(bool collects) {
   static std::atomic<uint64_t> last{0};
   const uint64_t id = last.fetch_add(1, kRelaxed) + 1;
-  const std::shared_ptr<Scope> scope(new Scope{current,
+  const std::shared_ptr<Scope> scope(new Scope{open_scopes_from(current),
                                                id,
                                                current ? current->owner : id,
-                                               bool(current),
+                                               current ? current->task : id,
                                                {OnFault::kDefer, std::nullopt},
                                                false,
                                                false,
@@ -143,7 +143,7 @@ void leave(Scope& scope) {
   stub_host.settle();
   close(scope);
   release_slots(scope.id);
-  current = scope.parent;
+  current = innermost_open(current);
 }
 
 // Eight threads enter and leave, while others launch with no scope, run the backward of those scopes, and drain.
@@ -279,6 +279,7 @@ std::optional<Fault> cpu::run(const Job& job) {
 }
 Census cpu::take_census(const CensusJob&) { return {}; }
 void cpu::use_thread_pool(const ThreadPool&) {}
+void cpu::use_host_allocator(const HostAllocator&) {}
 void cpu::advise_huge_pages(uintptr_t, size_t) {}
 
 }  // namespace safeops

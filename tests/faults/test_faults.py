@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import safeops
+from safeops._faults import explain, indexing, reports
+from safeops._native import library
 from tests.cases import SIZE, every_case, spoilt
 from tests.support import (
     COMPLEX,
@@ -304,3 +306,11 @@ def test_pickle_and_json():
 
 def test_an_exception_rebuilt_from_its_message_has_every_field():
     assert fields(safeops.OutOfBoundsError("text"), "op", "position", "hints") == (None, None, ())
+
+
+@pytest.mark.parametrize(("name", "axes", "expected"), [("value", "", ((1,), 2, 3)), ("filler", "=", ((), 1, 1))])
+def test_a_fill_is_known_by_its_axes_and_not_by_a_name(name, axes, expected):
+    index = explain.IndexLayout("index", (3,), (1,))
+    move = explain.Move(indexing.Indexing(0, dense_axes=axes), False, index, name, "float32", (5,))
+    raw = reports.RawFault(library.BAD_VALUE, 1, 0, b"\xff" * 16, 2, 0, 0, 0, 0)
+    assert fields(move.explain(raw), "position", "count", "total") == expected

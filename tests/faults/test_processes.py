@@ -109,8 +109,12 @@ def test_a_worker_goes_on_after_a_fault_and_has_none_of_its_parents(start_method
 def test_every_kind_of_ending():
     """Each in a forked child that ends as an interpreter does, which saves importing torch again."""
     result = run_script("""
-        import logging, os, resource, signal, sys, threading, time, torch, safeops
-        from safeops._faults import deferred
+        import atexit
+        last_handlers = []
+        atexit.register(lambda: [handler() for handler in last_handlers])
+
+        import ctypes, logging, os, resource, signal, sys, threading, time, torch, safeops
+        from safeops._faults import deferred, investigation
 
         table, good = torch.ones(3), torch.tensor([1])
 
@@ -132,6 +136,41 @@ def test_every_kind_of_ending():
                     table[good], safeops.gather(table, 0, good, on_fault="defer"), has_begun.set()
             in_daemon(work, has_begun)
 
+        def busy_explaining(look_up):
+            has_begun = threading.Event()
+            def work():
+                while True:
+                    try:
+                        look_up(table, 0, torch.arange(100_000))
+                    except safeops.OutOfBoundsError:
+                        has_begun.set()
+            for _ in range(4):
+                in_daemon(work, has_begun)
+
+        def stuck_explaining(bad_id):
+            is_stuck = threading.Event()
+            investigation.investigate = lambda *_: (is_stuck.set(), time.sleep(1000))
+            in_daemon(lambda: safeops.gather(table, 0, torch.tensor([bad_id]), on_fault="defer"), is_stuck)
+
+        def stuck_while_reading_the_device():
+            deferred.PATIENCE_AT_EXIT, file = 0.1, deferred.file
+            deferred.file = lambda *args: (deferred._lock.acquire(), file(*args))
+            stuck_explaining(9)
+
+        def joined_by_a_later_exit_handler():
+            is_exiting = threading.Event()
+            def work():
+                is_exiting.wait()
+                try:
+                    safeops.gather(table, 0, torch.tensor([3]), on_fault="defer")
+                except safeops.OutOfBoundsError as fault:
+                    print(fault, file=sys.stderr)
+            (thread := threading.Thread(target=work, daemon=True)).start()
+            last_handlers.extend([is_exiting.set, thread.join])
+
+        def aborted_for_another_reason():
+            last_handlers.append(ctypes.CDLL("libstdc++.so.6")._ZSt9terminatev)
+
         def with_a_dead_context():
             safeops.gather(table, 0, torch.tensor([7]), on_fault="defer")
             def wait():
@@ -146,6 +185,12 @@ def test_every_kind_of_ending():
             lambda: parked_in_a_guarded_op("defer", 5),
             busy_in_guarded_ops,
             with_a_dead_context,
+            lambda: busy_explaining(safeops.gather),
+            lambda: busy_explaining(torch.gather),
+            lambda: stuck_explaining(8),
+            stuck_while_reading_the_device,
+            joined_by_a_later_exit_handler,
+            aborted_for_another_reason,
         ):
             if os.fork() == 0:
                 signal.alarm(100)
@@ -154,7 +199,5 @@ def test_every_kind_of_ending():
             print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
         os._exit(0)
     """)
-    parked, parked_with_a_fault, busy, dead_context = map(int, result.stdout.split())
-    assert (parked, parked_with_a_fault, dead_context) == (0, 1, 1), result.stderr
-    assert busy in (1, -signal.SIGABRT)  # torch aborts if Python ends while a daemon thread is in any op
-    assert [result.stderr.count(f"[0] is {bad_id},") for bad_id in (4, 5, 6, 7)] == [0, 1, 1, 1]
+    assert list(map(int, result.stdout.split())) == [0, 1, 1, 1, 0, 0, 1, 1, 0, -signal.SIGABRT], result.stderr
+    assert [result.stderr.count(f"[0] is {bad_id},") for bad_id in range(3, 10)] == [1, 0, 1, 1, 1, 1, 1]

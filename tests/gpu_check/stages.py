@@ -22,10 +22,13 @@ from tests.gpu_check.sweep import sweep
 # The most informative first.
 DEFAULT_STAGES = ("build", "survival", "tests", "sanitizer", "benchmark", "host-tests")
 STAGES = (*DEFAULT_STAGES, "long-run", "sweep")
-BENCHMARKED = ("tiny", "ops", "steps", "launch-bound", "generation", "reused", "scaling", "faults", "memory")
+BENCHMARKED = ("tiny", "ops", "steps", "launch-bound", "generation", "distilgpt2", "compiled")
+BENCHMARKED += ("reused", "scaling", "faults", "memory")
+NOT_BENCHMARKED = {"launches": "it counts in the simulator", "loaders": "it runs on the host alone"}
 # Seconds after which something counts as hung: several times what it should take.
 LIMITS = {"build": 420, "script": 90, "test": 180, "benchmark": 360, "long-run": math.inf}
 MARKERS = "not slow and not simulator and not network"
+# Between them they start every kernel, with good data and with bad.
 SANITIZED_TESTS = (
     "test_row_widths",
     "test_extreme_indices",
@@ -35,6 +38,20 @@ SANITIZED_TESTS = (
     "test_faults_in_stitched_rows",
     "test_faults_in_shared_bags",
     "test_counts_and_first_positions",
+    "test_faults_in_a_ranked_sum",
+    "test_faults_in_a_gather_of_low_rank",
+    "test_the_last_duplicate_wins_in_deterministic_mode",
+    "test_extremes_and_their_first_places",
+    "test_softmaxes_and_a_bad_index",
+    "test_several_subscripts",
+    "test_values_are_scanned_with_the_subscripts",
+    "test_the_gradient_of_bags",
+    "test_means",
+    "test_losses",
+    "test_along_dimension_0",
+    "test_a_bad_pointer",
+    "test_stock_never_sees_a_survived_index",
+    "test_past_a_fault",
 )
 SURVIVAL = """
 import sys, torch, safeops

@@ -11,12 +11,12 @@ from tests.gpu_check import ROOT, Result
 # For each threshold of csrc/cuda/tuning.h: other values, and the benchmark's cases that they bear on.
 SWEEPS = {
     "blocks_per_multiprocessor": ((6, 48), "50257x768.*Zipf|1Mx16, 131072 uniform|gather 2048"),
-    "narrow_walk_units": ((0,), "gather 2048|400000x25"),
-    "stitched_alignment": ((0, 2), "400000x25"),
+    "narrow_iterator_units": ((0,), "gather 2048|400000x25"),
+    "unaligned_gather_alignment": ((0, 2), "400000x25"),
     "hot_search_rows": ((2**40,), "scatter_add sum, .* x (1|8|64), (unsorted|hot node)$"),
     "hot_samples": ((2, 33), "scatter_add sum, .* x (8|64), (unsorted|hot node)$"),
     "hot_blocks_per_multiprocessor": ((2, 24), "scatter_add sum, .* x (8|64), (unsorted|hot node)$"),
-    "claimed_keys_per_row": ((0,), "permutation, deterministic"),
+    "last_writer_keys_per_row": ((0,), "permutation, deterministic"),
     "ranked_rows": ((0, 4096), "50257x768.*Zipf|151x64"),
     "long_run": ((8, 128), "50257x768.*Zipf|151x64"),
     "sorted_threads": ((32768, 524288), "50257x768.*Zipf|1Mx16, 131072 Zipf|151x64"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,9 @@ from tests.gpu_check.journal import Board, Journal
 
 NEEDS_REPLACING = 75  # an exit status
 _MOST_CACHED_BYTES = 1 << 30  # every worker shares the one card
+
+# A GPU's host need not have these, so a test that lacks one is skipped. Anywhere else it fails.
+_OPTIONAL = "accelerate|IPython|lightning|matplotlib|onnx|onnxscript|peft|torchmetrics|transformers|yaml"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -47,7 +51,7 @@ class Worker:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and self.board.claim(report.nodeid):
-            self.journal.add(report.nodeid, "failed", text=report.longreprtext)
+            self.journal.add(report.nodeid, _outcome_of(report), text=report.longreprtext)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.reports.append(report)
@@ -71,7 +75,7 @@ class Worker:
         self.reports, start = [], time.monotonic()
         self.board.post(self.name, [item.nodeid, start])
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        outcomes = {report.outcome for report in self.reports}
+        outcomes = set(map(_outcome_of, self.reports))
         outcome = next(each for each in ("failed", "skipped", "passed") if each in outcomes)
         text = "\n".join(report.longreprtext for report in self.reports if not report.passed)
         damage = _tidy_the_gpu()
@@ -79,6 +83,11 @@ class Worker:
         self.board.post(self.name, None)
         if damage:
             os._exit(NEEDS_REPLACING)  # or every later test here would fail too
+
+
+def _outcome_of(report: pytest.CollectReport | pytest.TestReport) -> str:
+    lacks_a_library = re.search(rf"^E .*No module named '({_OPTIONAL})'", report.longreprtext, re.MULTILINE)
+    return "skipped" if report.failed and lacks_a_library else report.outcome
 
 
 def _takes_a_device(item: pytest.Item) -> bool:

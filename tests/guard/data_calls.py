@@ -174,9 +174,8 @@ def _probabilities(argument, pair):
         return call(x, x.new_tensor([0.5, 0.25])) * x.new_tensor([1, 0])
 
     fault = ("binary_cross_entropy", argument, (1,), 1.5)
-    # With a bad input `x` is the target. Under saved-tensor hooks, stock's formula gives it a NaN gradient there.
-    name, has_gradient = f"binary_cross_entropy-{argument}", argument == "target"
-    return DataCall(name, call, (2,), [0.5, 0.25], [0.5, 1.5], fault, past=past, has_gradient=has_gradient)
+    name = f"binary_cross_entropy-{argument}"  # with a bad input, `x` is the target
+    return DataCall(name, call, (2,), [0.5, 0.25], [0.5, 1.5], fault, past=past)
 
 
 def _dense(x):

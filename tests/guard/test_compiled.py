@@ -71,6 +71,8 @@ def graph_of(function, *args):
 )
 @pytest.mark.parametrize("scope", [contextlib.nullcontext, torch.inference_mode])
 def test_faults_are_those_of_eager_code_in_every_mode(options, scope, device):
+    if device == "cuda" and "mode" in options:
+        pytest.skip('in a CUDA graph "raise" defers, which tests/kernels/test_gpu.py covers')
     model = Model().to(device)
     compiled = torch.compile(model, fullgraph=True, **options)
     with scope():
@@ -365,3 +367,14 @@ def test_warm_caches_on_disk_in_both_directions_and_after_an_edit(tmp_path):
     factor = secrets.randbits(30)  # makes the graph new to the cache. An empty one would take minutes to fill
     runs = [run(), run(*guard), run(*guard), run(), run(*guard, blank_lines=2)]
     assert runs == ["stock 0", "4 0", "4 1", "stock 1", "6 0"]
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("finite", ["auto", "nan"])
+def test_a_write_in_place_of_a_dtype_that_inductor_may_not_lower(dtype, finite, device):
+    table, values = torch.ones(3, device=device).to(dtype), torch.tensor([2.0, 4.0], device=device).to(dtype)
+    index = torch.tensor([1, 7], device=device)
+    with safeops.guard(finite=finite), safeops.collect() as faults:
+        torch.compile(lambda: table.index_put_((index,), values), fullgraph=True)()
+    assert table.to(torch.complex64).tolist() == [1, 2, 1]
+    assert [fault.value for fault in faults] == [7]

@@ -68,3 +68,30 @@ def test_the_other_ops(case, backend, device):
         return data.run(case._replace(call=function), values, device)
 
     assert_like_eager_code(run, case.call, case.good, case.bad, backend, case.like)
+
+
+@every_backend
+def test_outs_that_are_resized_with_dynamic_shapes(backend):
+    def unpack(factors, pivots):
+        return torch.ops.aten.lu_unpack.out(factors, pivots, **{name: torch.empty(0) for name in "PLU"})
+
+    torch.compiler.reset()
+    factors, (bad, like) = torch.randn(2, 3, 3), torch.tensor([[[9, 3, 3]] * 2, [[1, 3, 3]] * 2], dtype=torch.int32)
+    with safeops.guard(), safeops.collect() as faults:
+        results = torch.compile(unpack, backend=backend, dynamic=True)(factors, bad)
+    torch.testing.assert_close(results, tuple(torch.lu_unpack(factors, like)))
+    assert [(fault.op, fault.value) for fault in faults] == [("lu_unpack", 9)]
+
+
+def test_the_gradient_of_a_bags_weights_with_dynamic_shapes():
+    def backward(x, ids, zeros):
+        return torch.ops.aten._embedding_bag_per_sample_weights_backward(x[:1], x, ids, zeros[:1], zeros, 0)
+
+    torch.compiler.reset()
+    x = torch.randn(5, 3)
+    with safeops.guard(), safeops.collect() as faults:
+        grads = torch.compile(backward, backend="aot_eager", dynamic=True)(
+            x, torch.tensor([1, 7]), torch.tensor([0, 0])
+        )
+    torch.testing.assert_close(grads, torch.stack([x[0] @ x[1], torch.zeros(())]))
+    assert [(fault.op, fault.value) for fault in faults] == [("embedding_bag", 7)]

@@ -149,3 +149,26 @@ def test_weights_whose_sum_overflows_on_a_gpu(device, request):
     assert [sorted(set(row)) for row in draws.tolist()] == [[0], [1, 2]]
     is_on_host = request.node.callspec.params["device"] == "cpu"
     assert [fields(fault, "argument", "position") for fault in faults] == [("input.sum(-1)", (1,))] * (not is_on_host)
+
+
+@pytest.mark.parametrize("by_rows", [True, False])
+@pytest.mark.parametrize(
+    ("offsets", "indices", "expected"),
+    [([0, 2, 3], [0, 9, 1], [[1, 0], [0, 4]]), ([0, 9, 3], [0, 1, 1], [[1, 6], [0, 0]])],
+)
+def test_a_conversion_to_blocks_loses_no_good_element(offsets, indices, expected, by_rows, device):
+    layout, blocked = (torch.sparse_csr, torch.sparse_bsr) if by_rows else (torch.sparse_csc, torch.sparse_bsc)
+    parts = [torch.tensor(each, device=device) for each in (offsets, indices, [1.0, 2.0, 4.0])]
+    matrix = torch.sparse_compressed_tensor(*parts, (2, 2), layout=layout, check_invariants=False)
+    with safeops.guard(), safeops.collect() as faults:
+        dense = matrix.to_sparse(layout=blocked, blocksize=(2, 2)).to_dense()
+    assert (dense if by_rows else dense.T).tolist() == expected
+    assert [fields(fault, "op", "value") for fault in faults] == [("to_sparse", 9)]
+
+
+def test_a_bad_probability_gets_no_gradient_in_float16(device):
+    x, target = torch.tensor([[0.5, 0.5], [1.5, 1]], dtype=torch.float16, device=device)
+    with safeops.guard(), safeops.collect() as faults, torch.autograd.graph.save_on_cpu():
+        torch.nn.functional.binary_cross_entropy(x.requires_grad_(), target, reduction="sum").backward()
+    assert x.grad.tolist() == [0, -2]
+    assert [fields(fault, "argument", "position") for fault in faults] == [("target", (0,))]

@@ -1,11 +1,13 @@
 """Each stock op under the guard: healthy, faulting, and going on past a fault."""
 
 import contextlib
+import functools
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import safeops
 from tests.guarded_calls import SPELLINGS
@@ -346,8 +348,59 @@ def test_going_on_where_stock_autograd_saved_the_bad_data(device):
     assert [fault.op for fault in faults] == ["binary_cross_entropy", "masked_scatter", "take_along_dim"]
 
 
+def selectively_checkpointed(function, *args):
+    contexts = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    return checkpoint(function, *args, use_reentrant=False, context_fn=contexts)
+
+
+@pytest.mark.parametrize("way", ["plain", "checkpoint", "selective", "reentrant", "func"])
+def test_a_bad_pair_gives_its_target_no_gradient(way, device):
+    """Elsewhere it is minus the logit of the input, even where that is infinite or the incoming gradient is NaN."""
+    input = torch.tensor([0.2, 1.5, NAN, 0.2, 0.0, 0.2], device=device)
+    target = torch.tensor([0.5, 0.5, 0.5, 7.0, 0.0, 0.5], device=device, requires_grad=True)
+    incoming = torch.tensor([1, 1, 1, 1, 1, NAN], device=device)
+    loss = functools.partial(F.binary_cross_entropy, input, reduction="none")
+    run = {
+        "plain": loss,
+        "checkpoint": functools.partial(checkpoint, loss, use_reentrant=False),
+        "selective": functools.partial(selectively_checkpointed, loss),
+        "reentrant": functools.partial(checkpoint, loss, use_reentrant=True),
+    }
+    with safeops.guard(), safeops.collect() as faults:
+        if way == "func":
+            (target.grad,) = torch.func.vjp(loss, target.detach())[1](incoming)
+        else:
+            run[way](target).backward(incoming)
+    assert {fault.op for fault in faults} == {"binary_cross_entropy"}
+    torch.testing.assert_close(target.grad, input.new_tensor([math.log(4), 0, 0, 0, INF, NAN]), equal_nan=True)
+
+
 def test_a_guess_at_the_shape_of_the_ids_never_changes_the_bags(device):
     ids, x = torch.tensor([[0, 1], [4, 2]], device=device), table(device)
     with safeops.guard(on_fault="defer"):
         sums = F.embedding_bag(ids.view(-1), x, ids.new_tensor([0, 3]), mode="sum")
     torch.testing.assert_close(sums, torch.stack([x[0] + x[1] + x[4], x[2]]))
+
+
+def test_a_composite_op_on_a_conjugated_or_negated_view(device):
+    z = torch.tensor([[1 + 2j, 3 + 4j]], device=device)
+    scores = torch.complex(z.real, z.imag.new_tensor([NAN, 1])).conj().imag
+    labels = torch._neg_view(torch.tensor([100], device=device))
+    with safeops.guard(finite="nan"), safeops.collect() as faults:
+        taken = z.conj().take_along_dim(torch.tensor([[1, 2]], device=device), 1)
+        F.nll_loss(scores, torch.tensor([0], device=device))
+        F.cross_entropy(z.conj().imag, torch.tensor([2], device=device))
+    assert taken.tolist() == [[3 - 4j, 0]]
+    expected = [("take_along_dim", "indices"), ("nll_loss", "output"), ("cross_entropy", "target")]
+    assert [fields(fault, "op", "argument") for fault in faults] == expected
+    with safeops.guard():
+        assert F.cross_entropy(z.real, labels, reduction="sum") == 0  # the label is -100, which is ignored
+
+
+def test_the_gradient_of_a_bags_weights_reports_past_a_fault(device):
+    ids, zeros = torch.tensor([[1, 7], [0, 0]], device=device)
+    x = table(device)
+    with safeops.guard(), safeops.collect() as faults:
+        grads = torch.ops.aten._embedding_bag_per_sample_weights_backward(x[:1], x, ids, zeros[:1], zeros, 0)
+    torch.testing.assert_close(grads, torch.stack([x[0] @ x[1], x.new_zeros(())]))
+    assert [fields(fault, "op", "position", "value") for fault in faults] == [("embedding_bag", (1,), 7)]

@@ -67,10 +67,11 @@ def test_a_nan_batch_leaves_batch_norm_and_the_logs_as_they_were(tmp_path, capsy
     assert pickle.loads(pickle.dumps(callback)).bad_samples == callback.bad_samples
 
 
-def test_faults_that_are_read_later(sim):
+def test_faults_on_each_device(device):
+    """A GPU's are read later."""
     callback = SafeOpsCallback(max_skips=2, watch=True)
-    trainer = fit(Classifier(torch.optim.SGD), loader(16, nans=[1], bad_labels=[9]), callback)
-    stock = fit(Classifier(torch.optim.SGD), loader(16, without=[*range(4), *range(8, 12)]))
+    trainer = fit(Classifier(torch.optim.SGD), loader(16, nans=[1], bad_labels=[9]), callback, accelerator=device)
+    stock = fit(Classifier(torch.optim.SGD), loader(16, without=[*range(4), *range(8, 12)]), accelerator=device)
     assert callback.bad_samples == {"train": [1, 9]}
     torch.testing.assert_close(trainer.model.state_dict(), stock.model.state_dict())
 

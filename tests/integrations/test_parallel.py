@@ -126,6 +126,14 @@ def test_a_non_finite_output(device):
     assert gather(outputs, target(device), finite="nan")["loss"].tolist() == [1, 2, 3, -INF]
 
 
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.functionalize])
+def test_inside_a_transform_only_what_it_does_not_wrap_is_scanned(transform, device):
+    bad = torch.full((2, 1), NAN, device=device)
+    conjugate = (bad * 1j).conj()
+    transform(lambda x: gather([x, x], device).sum())(bad)
+    assert fault_of(transform(lambda _: gather([conjugate], device)), bad).argument == "output"
+
+
 def warnings_of(inputs, device):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import safeops
 from safeops import _torch_internals as internals
+from safeops._native import library as binding
+from safeops._ops import schemas
 from tests.support import ROOT, run_python, run_script
 
 aten = torch.ops.aten
@@ -143,10 +145,8 @@ def where(holds):
 
 @pytest.mark.filterwarnings("ignore")
 def test_each_question_tells_its_settings_apart():
-    assert where(lambda _: internals.is_jit_tracing()) == {"jit"}
-    assert where(lambda _: internals.in_transform()) == {"vmap", "grad"}
-    assert where(lambda _: internals.in_backward()) == {"batched backward"}
-    assert where(lambda tensor: internals.stored_values(tensor) is None) == {"vmap", "grad", "batched backward"}
+    assert where(lambda _: binding.in_backward()) == {"batched backward"}
+    assert where(lambda tensor: not binding.has_memory(tensor)) == {"vmap", "grad", "batched backward"}
 
 
 def test_hiding_a_call():
@@ -187,7 +187,8 @@ def test_stored_values():
     for tensor, expected in [(dense, 4), (dense.to_sparse(), 2), (dense.to_sparse_csr(), 2), (nested, 3)]:
         values, suffix = internals.stored_values(tensor)
         assert (values.numel(), values.tolist()) == (expected, eval(f"tensor{suffix}").tolist())
-    assert [internals.stored_values(tensor) for tensor in (freed, torch._efficientzerotensor(2))] == [None, None]
+    assert [binding.has_memory(each) for each in (dense, freed, torch._efficientzerotensor(2))] == [True, False, False]
+    assert internals.stored_values(dense.to("meta")) is None
 
 
 def test_views():
@@ -196,9 +197,9 @@ def test_views():
     assert internals.base_of(view) is base
     assert (internals.node_of_base(view), internals.node_of_base(base)) == (base.grad_fn, None)
     assert (internals.shares_storage(view, base), internals.shares_storage(view, base.clone())) == (True, False)
-    storage, begin, end = internals.bytes_of(view)
-    assert (internals.bytes_of(base), begin, end) == ((storage, 0, 16), 4, 16)
-    assert (internals.bytes_of(base.clone())[0] != storage, internals.bytes_of(base.to_sparse())) == (True, None)
+    storage, begin, end = binding.region_of(view)
+    assert (binding.region_of(base), begin, end) == ((storage, 0, 16), 4, 16)
+    assert binding.region_of(base.clone())[0] != storage
 
 
 def test_versions():
@@ -284,19 +285,31 @@ def test_the_running_node():
 
 
 def test_the_parameters_of_a_schema():
-    assert internals.parameters_of(aten.index_put.default)[1:3] == [
+    assert schemas.parameters_of(aten.index_put.default)[1:3] == [
         ("indices", "List[Optional[Tensor]]", False),
         ("values", "Tensor", False),
     ]
-    assert internals.parameters_of(aten.slice.Tensor)[2] == ("start", "int", True)
+    assert schemas.parameters_of(aten.slice.Tensor)[2] == ("start", "int", True)
 
 
 def test_the_parts_of_a_schema():
-    out = internals.op_named("aten::take.out")
-    assert (out, internals.op_named("aten::take")) == (aten.take.out, aten.take.default)
-    assert internals.signature_of(out) == ("Tensor self, Tensor index, *, Tensor(a!) out", "Tensor(a!)")
-    assert (internals.out_arguments(out), internals.out_arguments(aten.put_.default)) == (["out"], [])
-    assert internals.functional_form(aten.scatter.value_out) is aten.scatter.value
+    out = schemas.op_named("aten::take.out")
+    assert (out, schemas.op_named("aten::take")) == (aten.take.out, aten.take.default)
+    assert schemas.signature_of(out) == ("Tensor self, Tensor index, *, Tensor(a!) out", "Tensor(a!)")
+    assert (schemas.out_arguments(out), schemas.out_arguments(aten.put_.default)) == (["out"], [])
+    assert schemas.functional_form(aten.scatter.value_out) is aten.scatter.value
+
+
+def test_each_guarded_schema_is_what_torch_shows_in_python():
+    for op in (schemas.op_named(each["name"]) for each in binding.guarded_overloads()):
+        arguments = op._schema.arguments
+        shown = [
+            (name, f"Optional[{kind}]" if takes_none else kind) for name, kind, takes_none in schemas.parameters_of(op)
+        ]
+        assert shown == [(argument.name, str(argument.type)) for argument in arguments]
+        assert "{}({}) -> {}".format(op.name(), *schemas.signature_of(op)) == str(op._schema)
+        assert schemas.out_arguments(op) == [argument.name for argument in arguments if argument.is_out]
+    assert schemas.parameters_of(aten.add.int) == []  # only TorchScript has it
 
 
 def test_only_a_tracer_is_intercepted(library):

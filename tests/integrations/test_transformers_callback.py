@@ -61,6 +61,20 @@ def test_the_same_run_where_faults_are_read_later(tmp_path, sim):
 
 
 @pytest.mark.parametrize("watch", [False, True])
+def test_bad_steps_are_skipped_on_each_device(watch, tmp_path, device):
+    if device == "cuda" and torch.cuda.device_count() > 1:
+        pytest.skip("the Trainer would make each batch larger")
+    callback, arguments = SafeOpsCallback(max_skips=2, watch=watch), {"use_cpu": device == "cpu", "optim": "sgd"}
+    dataset = sentences(8, bad_ids=[1], bad_labels=[4])
+    ours = make_trainer(tmp_path, language_model(), dataset, callback, **arguments)
+    ours.train()
+    stock = make_trainer(tmp_path, language_model(), dataset, order=[2, 3, 6, 7], **arguments)
+    stock.train()
+    assert (callback.bad_samples, callback.skipped_steps, ours.model.device.type) == ({"train": [1, 4]}, 2, device)
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict())
+
+
+@pytest.mark.parametrize("watch", [False, True])
 def test_a_healthy_run_is_stock(watch, tmp_path, capsys):
     callback, arguments = SafeOpsCallback(watch=watch), {"gradient_accumulation_steps": 2, "eval_strategy": "epoch"}
     ours, stock = (

@@ -107,7 +107,7 @@ HOT_LOOPS = {
     "Gather by element, float32, any rank": HotLoop(r"\dgather_kernelIjE", _MOVES, 4),
     "Gather of rows, float32, rank 1 or 2": HotLoop("narrow_gather_kernel.*Bits", _MOVES, 16),
     "Gather of rows, float32, any rank": HotLoop(r"\dgather_kernel.*Bits", _MOVES, 16),
-    "Gather of unaligned rows, 16 bits": HotLoop("stitch_kernelItE", r"LDG\.E\.U16|STG\.E\.128", 16),
+    "Gather of unaligned rows, 16 bits": HotLoop("unaligned_gather_kernelItE", r"LDG\.E\.U16|STG\.E\.128", 16),
     "Assignment of rows, float32": HotLoop(r"\dassign_kernel.*Bits", _WIDE_MOVES, 16),
     "Atomic sum of rows, float32": HotLoop("atomic_add_kernelIfLi4E", _WIDE_ADDS, 16),
     "Atomic sum of rows, float16": HotLoop("atomic_add_kernel.*HalfELi8E", _WIDE_ADDS, 32),

@@ -72,6 +72,60 @@ def test_16_bit_sums_along_each_row(shape, layout, set_threads):
     assert table[0, 0].view(torch.int16) == 0x7FA5  # a NaN that no term reached
 
 
+@pytest.mark.parametrize("length", [7, 8, 9, 64, 67])
+def test_an_unusual_index_at_each_place_of_a_cache_line(length):
+    table, values = torch.randn(40), whole_numbers((length,), torch.float32)
+    for place in range(length):
+        index = torch.randint(40, (length,))
+        index[place] = -3
+        expected = torch.zeros(40).index_put_((index,), values, accumulate=True)
+        assert_equal(safeops.index_put_(torch.zeros(40), (index,), values, accumulate=True), expected)
+        is_good = index >= 0
+        with safeops.collect() as faults:
+            assert_equal(safeops.gather(table, 0, index), table[index] * is_good)
+            expected = torch.zeros(40).index_add_(0, index[is_good], values[is_good])
+            assert_equal(safeops.scatter_add(torch.zeros(40), 0, index, values), expected)
+        assert [(fault.position, fault.count) for fault in faults] == [((place,), 1)] * 2
+
+
+# Past the second-level cache, threads share out the columns of a transposed table, and the elements of a vector.
+LARGE_TABLES = {
+    "transposed": lambda: whole_numbers((37, 20_000), torch.float32).T,
+    "strided": lambda: whole_numbers((20_000, 74), torch.float32)[:, ::2],
+    "column": lambda: whole_numbers((700_000, 1), torch.float32),
+}
+
+
+@pytest.mark.parametrize("reduce", [None, "sum", "prod", "amin"])
+@pytest.mark.parametrize("layout", LARGE_TABLES)
+def test_few_writes_into_a_large_table_on_several_threads(layout, reduce, set_threads):
+    set_threads(3)
+    table = LARGE_TABLES[layout]()
+    rows, width = table.shape
+    ids = torch.randperm(rows)[: 6000 // width].repeat(2)
+    index, source = ids[:, None].expand(-1, width), whole_numbers((len(ids), width), torch.float32)
+
+    def write(table):
+        if reduce:
+            return safeops.scatter_reduce_(table, 0, index, source, reduce)
+        return safeops.scatter_(table, 0, index, source)
+
+    expected = table.double()
+    if reduce:
+        expected.scatter_reduce_(0, index, source.double(), reduce)
+    else:
+        expected[ids[len(ids) // 2 :]] = source[len(ids) // 2 :].double()
+    assert_equal(write(table), expected.float())
+    source[-2, -1] = NAN
+    with safeops.collect() as faults:
+        write(table)
+    assert [(fault.position, fault.count) for fault in faults] == [((len(ids) - 2, width - 1), 1)]
+    source[-2, -1], ids[[5, -1]] = 0, rows
+    with safeops.collect() as faults:
+        write(table)
+    assert [(fault.position, fault.count) for fault in faults] == [((5, 0), 2 * width)]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("width", [8, 16, 25, 48, 100, 120, 256, 272])
 @pytest.mark.parametrize("is_scaled", [False, True])

@@ -222,6 +222,13 @@ def test_a_hot_row_that_overflows(addend, sim):
     assert fields(fault, "argument", "position", "value", "count") == ("output", (7, 2), INF, 2)
 
 
+def test_huge_addends_of_a_hot_row_meet_the_table_one_at_a_time(device):
+    source = torch.zeros(ROWS, 4, device=device)
+    source[:2] = 2.0**127  # whose own sum is infinite
+    result = safeops.index_add(-source[:1], 0, torch.zeros(ROWS, dtype=torch.int64, device=device), source)
+    assert_equal(result, source[:1])
+
+
 def test_a_hot_row_keeps_the_sign_of_zero(sim):
     zeros = torch.full((ROWS, 4), -0.0)
     assert safeops.index_add(zeros[:300], 0, hot_targets(), zeros).signbit().all()
@@ -237,7 +244,7 @@ def test_unaligned_rows_are_stitched(dtype, width, layout, device, runs):
     is_stitched = not (dtype == torch.uint8 and layout is misaligned)  # single bytes are not
     for count in (1, 2, 3, 7, 801):
         index = torch.randint(50, (count,))
-        with runs("stitch_kernel") if is_stitched else runs(without=["stitch_kernel"]):
+        with runs("unaligned_gather_kernel") if is_stitched else runs(without=["unaligned_gather_kernel"]):
             actual = safeops.index_select(layout(table.to(device)), 1, index.to(device))
         assert_equal(actual.cpu(), table[:, index])
 
@@ -246,7 +253,7 @@ def test_unaligned_rows_are_stitched(dtype, width, layout, device, runs):
 def test_faults_in_stitched_rows(dtype, width, device, runs):
     table, index = torch.randn(50, width).to(dtype), torch.randint(49, (2001,))
     index[[3, 4, 1500, 2000]] = torch.tensor([50, -9, 2**40, 51])
-    with runs("stitch_kernel"), safeops.collect() as faults:
+    with runs("unaligned_gather_kernel"), safeops.collect() as faults:
         actual = safeops.embedding(*on(device, index, table))
     is_good = (index >= 0) & (index < 50)
     assert_equal(actual.cpu(), table[index * is_good] * is_good[:, None])
@@ -258,7 +265,7 @@ def test_faults_in_stitched_rows(dtype, width, device, runs):
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(1, torch.float32), (3, torch.uint8), (24, torch.float32)], ids=str)
-@pytest.mark.parametrize(("rows", "kernel"), [(200, "claim_kernel"), (9000, "assign_last_kernel")])
+@pytest.mark.parametrize(("rows", "kernel"), [(200, "last_writer_kernel"), (9000, "assign_last_kernel")])
 def test_the_last_duplicate_wins_in_deterministic_mode(rows, kernel, width, dtype, device, runs, deterministic):
     index, source = torch.randint(199, (1500,)), torch.randint(1, 200, (1500, width)).to(dtype)
     index[0], index[-1] = 199, rows  # row 0 is the only one for its destination, and the last goes nowhere
@@ -275,7 +282,7 @@ def test_the_last_duplicate_wins_in_deterministic_mode(rows, kernel, width, dtyp
 
 def test_a_value_that_loses_is_still_checked(device, runs, deterministic):
     base, index, source = on(device, torch.zeros(2), torch.tensor([1, 1, 0]), torch.tensor([INF, 2, 3]))
-    with runs("claim_kernel"):
+    with runs("last_writer_kernel"):
         assert fields(fault_of(safeops.scatter_, base, 0, index, source), "position", "count") == ((0,), 1)
     assert base.tolist() == [0, 0]
 
@@ -444,7 +451,7 @@ def test_both_dividers_find_the_same_offsets(sim):
     table = torch.randn(7, 11, 3, 13).permute(3, 1, 0, 2)
     index = torch.randint(11, (13, 29, 7, 3))
     for units in (0, 2**31 - 1):
-        with sim.tuned(narrow_walk_units=units):
+        with sim.tuned(narrow_iterator_units=units):
             assert_equal(safeops.gather(table, 1, index), stock.gather(table, 1, index))
 
 

@@ -5,8 +5,10 @@ import threading
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import safeops
+from safeops import torch_scatter
 from tests.cases import every_case, spoilt
 from tests.interrupts import interruptible
 from tests.support import assert_equal, fault_of, fields, look_up, on_another_thread, pending, run_script, stock
@@ -150,6 +152,69 @@ def test_reduce_overhead():
     module.zero_grad()
     compiled(ids + 1).backward()
     assert fields(pending(), "position", "call_site") == ((1,), (__file__, loss.__code__.co_firstlineno + 1))
+
+
+def test_the_guard_under_reduce_overhead():
+    torch.compiler.reset()
+    table, good = torch.randn(5, 5, device="cuda"), torch.tensor([1, 4, 1], device="cuda")
+
+    def loss(ids):
+        return F.cross_entropy(F.embedding(ids, table), good)
+
+    compiled, expected = torch.compile(loss, mode="reduce-overhead", fullgraph=True), loss(good)
+    with safeops.guard():
+        for _ in range(4):  # it warms up, captures, and then replays
+            torch.testing.assert_close(compiled(good), expected)
+        assert compiled(good + 1).isfinite()
+        assert fields(pending(), "op", "position", "value") == ("embedding", (1,), 5)
+
+
+# Each takes 5 x 3 floats and four integers, of which the third may be bad.
+CAPTURED = {
+    "index": lambda x, i: x[i, i % 3],
+    "index_add": lambda x, i: x.index_add(0, i, x[:4]),
+    "cross_entropy": lambda x, i: F.cross_entropy(x.t()[:1].expand(4, 5), i),
+    "repeat_interleave": lambda x, i: x[:4].repeat_interleave(i, 0, output_size=7),
+    "segment_sum_csr": torch_scatter.segment_sum_csr,
+    "segment_max_csr": lambda x, i: torch_scatter.segment_max_csr(x, i)[0],
+}
+
+
+@pytest.mark.parametrize("op", CAPTURED)
+def test_the_guard_and_segments_in_a_cuda_graph(op):
+    x, (good, bad) = torch.randn(5, 3, device="cuda"), torch.tensor([[0, 1, 2, 4], [0, 1, -9, 4]], device="cuda")
+    index, expected, graph = good.clone(), CAPTURED[op](x.cpu(), good.cpu()), torch.cuda.CUDAGraph()
+    with safeops.guard():
+        with safeops.options(on_fault="defer"):
+            CAPTURED[op](x, index)  # loads its kernels
+        with torch.cuda.graph(graph):
+            output = CAPTURED[op](x, index)
+    for batch in (bad, good):
+        index.copy_(batch)
+        graph.replay()
+    assert fields(pending(), "op", "position", "value") == (op, (2,), -9)
+    torch.testing.assert_close(output.cpu(), expected)
+
+
+def test_watch_does_not_wait_and_follows_the_current_stream():
+    x, stream = torch.tensor([4.0, -4.0], device="cuda", requires_grad=True), torch.cuda.Stream()
+    with safeops.watch():
+        x.abs().sqrt().sum().backward()  # loading a kernel may wait
+    torch.cuda.synchronize()
+    with safeops.collect() as faults, safeops.watch(), torch.cuda.stream(stream):
+        torch.cuda._sleep(4 * HALF_A_SECOND)
+        loss = x.sqrt().sum()
+        assert not stream.query()
+        loss.backward()
+    assert [fields(fault.origin, "op", "operands") for fault in faults] == [("sqrt", (-4.0,))]
+
+
+def test_a_saved_fault_opens_where_there_is_no_gpu(tmp_path):
+    with safeops.options(save_to=tmp_path):
+        path = fault_of(look_up, [1, 7], "cuda").saved_to
+    script = f"import safeops; fault = safeops.load({path!r}); print(fault.device, fault.tensors['input'].tolist())"
+    result = run_script(script, CUDA_VISIBLE_DEVICES="")
+    assert result.stdout == "cuda:0 [1, 7]\n", result.stderr
 
 
 def test_autocast_promotes_scatter_add():

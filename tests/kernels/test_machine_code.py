@@ -90,7 +90,7 @@ def longest_run_of_loads(kernel, size):
 
 
 def test_unaligned_rows_load_sixteen_pieces_at_once_and_store_whole_vectors(architecture):
-    (kernel,) = kernels(architecture, "stitch_kernelItE")
+    (kernel,) = kernels(architecture, "unaligned_gather_kernelItE")
     assert longest_run_of_loads(kernel, ".U16") >= 16
     assert sum(name.startswith("STG") and ".128" in name for name in kernel) == 2
 

@@ -1,101 +1,48 @@
 """Finds the checks in the source, and gives each a switch that breaks it."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
+from tests.mutants import checks
+from tests.mutants.excuses import EXCUSES
+
 MOST_MUTANTS = 1024
-
-# `mutate` also notes that the mutant would have made a difference, so that only the tests where it does are run.
-_SWITCH = f"""
-extern "C" {{
-__attribute__((weak, visibility("default"))) int safeops_mutant = -1;
-__attribute__((weak, visibility("default"))) char safeops_differs[{MOST_MUTANTS}] = {{}};
-}}
-template <class T, class Broken>
-__attribute__((noinline)) T differ(int number, T value, Broken broken) {{
-  safeops_differs[number] = 1;
-  return number == safeops_mutant ? static_cast<T>(broken) : value;
-}}
-template <class T, class Broken>
-inline T mutate(int number, T value, Broken broken) {{
-  return value == static_cast<T>(broken) ? value : differ(number, value, broken);
-}}
-template <class T>
-inline T without_marks(int number, T magnitudes, T marks) {{
-  return mutate(number, marks, marks & magnitudes);
-}}
-"""
-
-# Every call of these is a check. In what it becomes, @ is the call, # the mutant's number, and \1 the first group.
-_CALLS = {
-    "csrc": {
-        r"[\w.]+\.selects": "mutate(#, @, true)",
-        r"[\w.]+\.(?:offends|rejects|fails)|overflowed|scan_faulted": "mutate(#, @, false)",
-        r"([\w.]+)\.marks": r"without_marks(#, \1.magnitudes, @)",
-        r"[\w.]+\.mark": "mutate(#, true, false) ? @ : void()",
-        r"require": "[&] { try { @; } catch (const std::runtime_error&) { if (mutate(#, true, false)) throw; } }()",
-        r"is_outside": "@.mul(mutate(#, true, false))",
-        r"(?:scan::)?require_finite(?:_loss|_if_used|_results)?": "(mutate(#, true, false) ? @ : void())",
-        r"(?:runtime::)?raise_if_faulted": "(mutate(#, true, false) ? @ : void())",
-    },
-}
-
-# The insides of the checks, and those with no name: file, expression, and what each occurrence becomes.
-_CONTAINS = "static_cast<uint64_t>(index) < static_cast<uint64_t>(size)"
-_EXPRESSIONS = [
-    ("csrc/core/checks.h", _CONTAINS, "index < size"),
-    ("csrc/core/checks.h", _CONTAINS, "static_cast<uint64_t>(index) <= static_cast<uint64_t>(size)"),
-    ("csrc/core/checks.h", _CONTAINS, "static_cast<uint32_t>(index) < static_cast<uint64_t>(size)"),
-    ("csrc/core/checks.h", "excuses_skipped & (index == skipped)", "index == skipped"),
-    ("csrc/core/checks.h", "index != skipped", "true"),
-    ("csrc/core/checks.h", "bits.high", "0"),
-    ("csrc/core/checks.h", "finite == Finite::kNan", "true"),
-    ("csrc/core/checks.h", "finite == Finite::kNan", "false"),
-    ("csrc/core/checks.h", "format.mantissa_bits + 2", "format.mantissa_bits + 1"),
-    ("csrc/core/checks.h", "0x7f", "0x80"),
-    ("csrc/core/job.h", "raw < 0", "false"),
-    ("csrc/core/job.h", "raw > ids", "false"),
-    ("csrc/core/job.h", "raw != 0", "false"),
-    ("csrc/core/job.h", "raw < offset(bag - 1)", "false"),
-    ("csrc/core/layout.cpp", "request.scans_first", "false"),
-    ("csrc/core/layout.cpp", "request.dense.numel() == 0", "false"),
-    ("csrc/cpu/walk.h", "static_cast<uint64_t>(index) >= plain", "static_cast<uint64_t>(index) > plain"),
-    ("csrc/cpu/walk.h", "static_cast<uint64_t>(index) >= plain", "static_cast<uint32_t>(index) >= plain"),
-    ("csrc/cpu/walk.h", "rule.contains(rule.skipped)", "false"),
-    ("csrc/cpu/bag_sums.cpp", "static_cast<uint64_t>(index) >= plain", "static_cast<uint64_t>(index) > plain"),
-    ("csrc/cuda/run.cu", "slot.is_conditional", "false"),
-    ("csrc/torch/ops/subscripts.cpp", "flat.defined() ? kFarBelowZero : -1", "-1"),
-    ("csrc/torch/ops/subscripts.cpp", "dim > parts[0].dim + 1", "false"),
-    ("csrc/torch/ops/losses.cpp", "are_labels(input, target)", "false"),
-    (
-        "csrc/torch/ops/sparse.cpp",
-        "grad.sym_sizes() == ShapeRef(indexing.dense_shape(shape, index.sym_sizes()))",
-        "true",
-    ),
-]
-
-# Mutants that no test here can catch: file, a pattern in the line followed by the change, and why.
-_EXCUSED = [
-    ("csrc/cpu/bags.cpp", r"selects\(ahead", "it only guards a prefetch"),
-    ("csrc/torch/jobs.cpp", "on one device", "the simulator has no second kind of tensor; a GPU runs its test"),
-    ("csrc/cuda/atomic_add.cu", r"selects\(index", "it matters only if the index changes while the kernel runs"),
-    ("csrc/cuda/hot_row.cuh", r"selects\(index", "a bad row takes no term, and an empty total is not written"),
-]
+GUARD = "csrc/torch/guard"
 
 
 class Mutant(NamedTuple):
     file: str
-    line: int
-    code: str  # the line
+    line: int  # 0 for a guarded op
+    code: str  # the line, or the op's name
     change: str
 
+    @classmethod
+    def of_guarded_op(cls, name):
+        return cls(GUARD, 0, f"aten::{name}", f"without the rule for aten::{name}")
+
     def __str__(self):
-        return f"{self.file}:{self.line}: {self.change}"
+        return f"{self.file}:{self.line}: {self.change}" if self.line else self.name
+
+    @property
+    def name(self):
+        """It outlasts an edit elsewhere in the file, but several may share it."""
+        return f"{self.file}: {self.change}"
+
+    def matches(self, file, pattern):
+        return file == self.file and re.search(pattern, f"{self.code} {self.change}") is not None
 
     @property
     def excuse(self):
-        text = f"{self.code} {self.change}"
-        return next((why for file, part, why in _EXCUSED if file == self.file and re.search(part, text)), None)
+        return next((why for file, pattern, why in EXCUSES if self.matches(file, pattern)), None)
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    change: str | None  # None if it makes no mutant by itself
+    replacement: str
+    entry: tuple  # of checks.py: its folder or file, and its pattern or expression
 
 
 class Patcher:
@@ -103,43 +50,89 @@ class Patcher:
 
     def __init__(self):
         self.mutants = []
+        self._used = set()
 
     def __call__(self, file, content):
         if file == "tests/simulator/build.py":
             return content.replace(b"plan.run()", b"plan.run(MODULE.name)")  # none of its test programs
-        if not file.startswith(tuple(_CALLS)):
+        if not file.startswith("csrc/"):
             return content
         text = content.decode()
         # Innermost first, so that the switches nest.
-        edits = sorted([*_calls(file, text), *_expressions(file, text)], key=lambda edit: edit[1] - edit[0])
+        edits = sorted([*_calls(file, text), *_expressions(file, text)], key=lambda edit: edit.end - edit.start)
         before, after = [""] * (len(text) + 1), [""] * (len(text) + 1)
-        for start, end, change, replacement in edits:
+        for start, end, change, replacement, entry in edits:
+            self._used.add(entry)
             line = text.count("\n", 0, start)
             opening, closing = replacement.replace("#", str(len(self.mutants))).split("@")
-            self.mutants.append(Mutant(file, line + 1, text.splitlines()[line].strip(), change))
+            if change:
+                self.mutants.append(Mutant(file, line + 1, text.splitlines()[line].strip(), change))
             before[start], after[end] = opening + before[start], after[end] + closing
         text = "".join(after[at] + before[at] + text[at : at + 1] for at in range(len(text) + 1))
-        return (
-            text.replace("#pragma once", "#pragma once" + _SWITCH) if file == "csrc/core/bytes.h" else text
-        ).encode()
+        if file == "csrc/core/bytes.h":
+            switches = Path(__file__).with_name("switches.h").read_text().replace("MOST_MUTANTS", str(MOST_MUTANTS))
+            text = text.replace("#pragma once", f"#pragma once\n{switches}")
+        return text.encode()
+
+    def stale_entries(self):
+        """What no longer matches the source. Left so, a check that was renamed would lose its mutants unnoticed."""
+        entries = [checks.STEP[:2]]
+        for table in (checks.CALLS, checks.FIRST_ARGUMENTS, checks.VALUES, checks.TENSORS):
+            entries += [(where, key) for where, rows in table.items() for key in dict(rows)]
+        stale = [f"checks.py has `{key}` for {where}" for where, key in entries if (where, key) not in self._used]
+        return stale + [
+            f"excuses.py has `{pattern}` for {file}"
+            for file, pattern, _ in EXCUSES
+            if file != GUARD and not any(mutant.matches(file, pattern) for mutant in self.mutants)
+        ]
 
 
 def _calls(file, text):
-    patterns = next(patterns for folder, patterns in _CALLS.items() if file.startswith(folder))
-    for pattern, replacement in patterns.items():
-        for match in re.finditer(rf"(?<![\w.])(?<!bool )(?<!void )(?<!Tensor )(?:{pattern})\(", text):
-            end, depth = match.end(), 1
-            while depth:
-                depth, end = depth + {"(": 1, ")": -1}.get(text[end], 0), end + 1
-            call = " ".join(text[match.start() : end].split())
-            yield match.start(), end, f"without {call[:90]}", match.expand(replacement)
+    # Strings and comments are blanked, since they may hold a name, a comma or a bracket.
+    code = re.sub(r'"(?:\\.|[^"\\\n])*"|//.*', lambda match: "_" * len(match[0]), text)
+
+    def matches(table):
+        rows = [(folder, *row) for folder, rows in table.items() if file.startswith(folder) for row in rows.items()]
+        for folder, pattern, replacement in rows:
+            is_no_definition = "" if pattern.startswith(r"\.") else r"(?<![\w.:])(?<!bool )(?<!void )(?<!Tensor )"
+            for match in re.finditer(rf"{is_no_definition}(?:{pattern})\(", code):
+                yield match, match.expand(replacement), (folder, pattern)
+
+    def without(start, end):
+        return f"without {' '.join(text[start:end].split())[:110]}"
+
+    for match, replacement, entry in matches(checks.CALLS):
+        start, end = match.start(), _next(code, match.end(), ")") + 1
+        yield Edit(start, end, without(start, end), replacement, entry)
+    for match, replacement, entry in matches(checks.FIRST_ARGUMENTS):
+        start, end = match.end(), _next(code, match.end(), ",", ")")
+        is_conjunction = _next(code, start, "||", ",", ")") == end
+        while start < end:
+            stop = _next(code, start, "&&", ",", ")") if is_conjunction else end
+            yield Edit(start, stop, f"{without(start, stop)} in {match[0].strip('.(')}", replacement, entry)
+            start = stop + len("&&")
+
+
+def _next(code, at, *tokens):
+    """The place of the first of these tokens that is in no further brackets."""
+    depth = 0
+    while depth or not code.startswith(tokens, at):
+        depth, at = depth + (code[at] in "({[") - (code[at] in ")}]"), at + 1
+    return at
 
 
 def _expressions(file, text):
-    for expression, broken in [row[1:] for row in _EXPRESSIONS if row[0] == file]:
-        replacement = f"mutate(#, @, {broken})"
-        starts = [match.start() for match in re.finditer(re.escape(expression), text)]
-        if not starts:
-            raise SystemExit(f"{file} no longer has `{expression}`: update {__file__}")
-        for start in starts:
-            yield start, start + len(expression), f"{expression} -> {broken}", replacement
+    for table, template in ((checks.VALUES, "mutate(#, @, {})"), (checks.TENSORS, "(is_thrown(#) ? ({}) : (@))")):
+        for expression, broken in table.get(file, []):
+            for start, end in _places(text, expression):
+                change = f"{' '.join(text[start:end].split())} -> {broken}"
+                yield Edit(start, end, change, template.format(broken), (file, expression))
+    if file == checks.STEP[0]:
+        yield from (Edit(*place, None, checks.STEP[2], checks.STEP[:2]) for place in _places(text, checks.STEP[1]))
+
+
+def _places(text, expression):
+    parts = re.fullmatch(r"(.*)\[\[(.*)]](.*)", expression)
+    parts = parts.groups() if parts else ("", expression, "")
+    pattern = "{}({}){}".format(*(r"\s+".join(map(re.escape, part.split(" "))) for part in parts))
+    return [match.span(1) for match in re.finditer(pattern, text)]

@@ -117,7 +117,9 @@ def test_several_subscripts(name, layout, device):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, transposed])
-@pytest.mark.parametrize("shapes", [[(70_000,), (70_000,)], [(90, 1), (700,)], [(300, 7), (300, 7)]], ids=str)
+@pytest.mark.parametrize(
+    "shapes", [[(70_000,), (70_000,)], [(90, 1), (700,)], [(900, 1), (64,)], [(300, 7), (300, 7)]], ids=str
+)
 def test_long_subscripts_on_several_threads(shapes, layout, set_threads):
     set_threads(3)
     table = layout(torch.zeros(1000, 900))
@@ -155,6 +157,23 @@ def test_losses(is_weighted, shape, reduction, device):
     labels.view(-1)[-1] = -7
     fault = fault_of(safeops.nll_loss, logits, labels, reduction=reduction, **options)
     assert fields(fault, "position", "value", "count") == (tuple(size - 1 for size in labels.shape), -7, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("weights", [None, "narrow", "float32"])
+@pytest.mark.parametrize("name", ["nll_loss", "cross_entropy"])
+def test_losses_under_autocast(name, weights, dtype, device):
+    """Stock sums in float32 there. The sum is past the range of float16, and bfloat16 would round it."""
+    logits = (torch.randn(3000, 5, device=device) * 50 - 100).to(dtype).requires_grad_()
+    labels = torch.randint(5, (3000,), device=device)
+    weight = weights and torch.arange(1, 6, device=device).to(dtype if weights == "narrow" else torch.float32)
+    with torch.autocast(device, dtype):
+        losses = [getattr(m, name)(logits, labels, weight, reduction="sum") for m in (safeops, F)]
+        fault = fault_of(getattr(safeops, name), logits, labels.index_fill(0, labels.new_tensor([7]), 5), weight)
+    assert losses[0].dtype == torch.float32
+    torch.testing.assert_close(*losses, rtol=1e-4, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in losses))
+    assert fields(fault, "position", "value") == ((7,), 5)
 
 
 @pytest.mark.parametrize("count", [4, 9000], ids=["one block", "several"])
@@ -216,3 +235,13 @@ def test_a_result_may_be_changed_in_place(name, device):
 def test_a_masked_fill_takes_any_dtype(dtype, device):
     table, mask = torch.zeros(3, device=device).to(dtype), torch.tensor([True, False, True], device=device)
     assert safeops.index_put_(table, (mask,), torch.tensor(2, device=device).to(dtype)).float().tolist() == [2, 0, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64], ids=str)
+def test_the_other_choices_by_mask_take_wide_unsigned_integers(dtype, device):
+    most = torch.iinfo(dtype).max
+    table, value = torch.tensor([1, 2], dtype=dtype, device=device), torch.tensor(most, dtype=dtype, device=device)
+    index = torch.tensor([0, 1], device=device)
+    assert safeops.index_put(table, (index == 1,), value).tolist() == [1, most]
+    assert safeops.index_fill(table[0], 0, index[:1], value).item() == most
+    assert safeops.torch_scatter.gather_csr(value[None], index, out=table).tolist() == [most, 2]

@@ -84,10 +84,18 @@ def test_a_raised_fault_leaves_the_table_as_it_was(name, layout, bad, device):
     assert_equal(table, before)
 
 
+def protect(address, size, access):
+    return ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), access)
+
+
+def assert_ends_at(last_line, run):
+    done = run_script(f"from {run.__module__} import {run.__name__} as run; run()")
+    assert done.stdout.splitlines()[-1] == last_line, done.stderr
+    assert done.returncode < 0  # so the pages were guarded
+
+
 def run_on_guarded_pages():
     """Any access to a page that holds none of the first 64 rows ends the process."""
-    protect = ctypes.CDLL(None).mprotect
-    protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     for layout, view in LAYOUTS.items():
         square = torch.frombuffer(mmap.mmap(-1, SIDE * SIDE * 64), dtype=torch.float32).view(SIDE * 4, SIDE * 4)
         assert protect(square.data_ptr(), square.nbytes, 0) == 0
@@ -109,9 +117,38 @@ def run_on_guarded_pages():
 
 
 def test_the_rest_of_the_table_is_not_even_read():
-    done = run_script("from tests.ops.test_in_place import run_on_guarded_pages; run_on_guarded_pages()")
-    assert done.stdout.splitlines()[-1] == "reading all of it", done.stderr
-    assert done.returncode < 0  # so the pages were guarded
+    assert_ends_at("reading all of it", run_on_guarded_pages)
+
+
+def run_with_gradients_on_read_only_pages():
+    """A gradient needs a copy of the table, but a write to any row past the first 64 ends the process."""
+    table = torch.frombuffer(mmap.mmap(-1, SIDE * 64 * 4), dtype=torch.float32).view(SIDE, 64)
+    assert protect(table[64:].data_ptr(), table[64:].nbytes, mmap.PROT_READ) == 0
+    index, source = torch.tensor(ROWS), whole_numbers((len(ROWS), 64), torch.float32).requires_grad_()
+    for name, call in CALLS.items():
+        print(name, flush=True)
+        call(safeops, table.detach(), index, source)
+    with safeops.guard(on_fault="defer"):
+        table.detach().scatter_reduce_(0, wide(index, source), source, "amax").sum().backward()
+        table.detach().index_reduce_(0, index, source, "mean", include_self=False).sum().backward()
+    print("writing all of it", flush=True)
+    table.zero_()
+
+
+def test_the_rest_of_the_table_is_not_written_when_a_gradient_flows():
+    assert_ends_at("writing all of it", run_with_gradients_on_read_only_pages)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "out-mean"])
+def test_gradients_through_a_write_to_a_view(name, device):
+    def gradients(module):
+        torch.manual_seed(0)
+        base, source = (torch.randn(rows, 64).to(device).requires_grad_() for rows in (80, len(ROWS)))
+        whole = base.clone()
+        CALLS[name](module, whole[8:72], torch.tensor(ROWS, device=device), source)
+        return torch.autograd.grad(whole, (base, source), torch.randn(80, 64).to(device), materialize_grads=True)
+
+    torch.testing.assert_close(gradients(safeops), gradients(stock))
 
 
 def count_up(table, worker, start):

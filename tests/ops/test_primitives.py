@@ -23,7 +23,7 @@ VALID = {
     "sanitize": "index=L(2, 3), size=3, ignores=False, dim=0, batch_dims=0",
 }
 
-# op; changes to its valid arguments; the refusal. tests/simulator/kernel_test.cpp has those that only C++ can reach.
+# op; changes to its valid arguments; the refusal. tests/simulator/kernel_test has those that only C++ can reach.
 WRONG = """
 gather; index=L(2).short(); int32 or int64
 gather; index=F(2).double(); int32 or int64
@@ -134,6 +134,12 @@ def test_a_destination_with_too_many_dimensions(device):
         safeops.scatter_add_(table, 0, index, index.float())
 
 
+def test_a_flat_index_into_too_many_dimensions(device):
+    table = unmergeable(partial(torch.zeros, device=device), 26)
+    with pytest.raises(RuntimeError, match="at most 25"):
+        torch.ops.safeops.put_(table, torch.zeros(1, device=device).long(), table.new_ones(1), False)
+
+
 @pytest.mark.simulator
 def test_what_only_a_gpu_refuses(sim):
     with pytest.raises(RuntimeError, match="not aligned"):
@@ -199,6 +205,26 @@ def test_traced_ops_refuse_what_does_not_fit(op, arguments, indexing, device):
     assert not isinstance(caught.value, safeops.SafeOpsError)
 
 
+@pytest.mark.parametrize(
+    ("op", "arguments", "indexing", "refusal"),
+    [
+        ("segment_numbers", "L(), 3", Indexing(0, 0), "need a dimension"),
+        ("bag_numbers", "L(5), L(1, 2), 3, False", Indexing(0, 0), "must be a vector"),
+        ("sum_segments", "F(3, 4), L(1, 2), False", Indexing(0, 0), "lie along dimension 0"),
+        ("divide", "F(3, 4), F(3, 1).double(), False", Indexing(0, 0), "must be int64"),
+        ("softmax", "F(3, 4), L(3), 2, False, 0.0", Indexing(0, 0), "shape of its source"),
+        ("softmax", "F(3, 4), L(3, 4), 2, False, 0.0", Indexing(4000), "dim is out of range"),
+        ("combine", "F(3).cfloat(), L(2), F(2).cfloat(), 'max', False", Indexing(0), "has no order"),
+        ("gather", "torch.quantize_per_tensor(F(3), 1, 0, torch.qint8), L(2), False", Indexing(0), "dense tensors"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_more_traced_ops_say_what_does_not_fit(op, arguments, indexing, refusal, device):
+    arguments = arguments_of("scan_finite", device, f"values=({arguments})")["values"]
+    with pytest.raises(RuntimeError, match=refusal):
+        getattr(torch.ops.safeops, op)(*arguments, spec_of(indexing))
+
+
 @pytest.mark.parametrize("op", TRACED)
 def test_traced_ops_stay_inside_whatever_they_are_given(op, device):
     """Each tensor lies between NaNs or bad indices, which show if they are read or written. `make soak` adds ASan."""
@@ -249,6 +275,32 @@ def test_an_index_changed_behind_autograds_back(case, change, device, stock_sees
         assert change != "values"
     else:
         assert case.op == "check_range" or all(grad.abs().max() < 1e4 for grad in grads)  # that case multiplies by it
+
+
+@pytest.mark.parametrize(
+    ("changed", "data", "refusal"),
+    [
+        ("scales", torch.ones(1), "one scale"),
+        ("scales", torch.ones(4).half(), "the table's dtype"),
+        ("table", torch.ones(3, 50), "as wide as the table"),
+        ("table", torch.ones(3, 2).double(), "the table's dtype"),
+    ],
+)
+def test_a_bags_tensor_changed_behind_autograds_back(changed, data, refusal, device):
+    tensors = {"table": torch.ones(3, 2, device=device), "scales": torch.ones(4, device=device)}
+    tensors = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
+    ids = torch.tensor([0, 1, 2, 0], device=device)
+    sums = safeops.embedding_bag(ids, tensors["table"], ids[:2], mode="sum", per_sample_weights=tensors["scales"])
+    tensors[changed].data = data.to(device)
+    with pytest.raises(RuntimeError, match=refusal):
+        sums.sum().backward()
+
+
+def test_a_sparse_gradient_of_what_is_no_lookup(device):
+    table, index = torch.ones(3, 2, device=device, requires_grad=True), torch.tensor([1], device=device)
+    columns = torch.ops.safeops.gather(table, index, True, spec_of(Indexing(1, 0)))
+    with pytest.raises(RuntimeError, match="needs a lookup of the rows"):
+        columns.sum().backward()
 
 
 def test_a_sparse_gradient_after_its_index_was_reshaped(device):

@@ -46,6 +46,7 @@ def run(tmp_path, monkeypatch, set_threads):
 
 def test_every_op_is_timed_beside_its_rivals(run, tmp_path):
     flags = ["-s", "ops", "--dtype=bfloat16", "-k", "^(?!.*64 rows)", "-c", "copy", "-c", "finite-off"]
+    flags += ["-c", "stock-again"]
     report = run(
         *flags, "-c", "hand-checked", "--shapes=1", "--markdown", tmp_path / "a.md", "--plot", tmp_path / "a.png"
     )
@@ -53,7 +54,7 @@ def test_every_op_is_timed_beside_its_rivals(run, tmp_path):
     assert {row["op"].endswith("_") == (row["group"] == "in-place") for row in report["cases"]} == {True}
     for row in report["cases"]:
         rivals = set() if "check" in row["tags"] else {"finite-off", "hand-checked"}
-        assert set(row["seconds"]) == {"stock", "safeops", "copy", *rivals}, row
+        assert set(row["seconds"]) == {"stock", "safeops", "stock-again", "copy", *rivals}, row
         assert row["speedup"] == row["seconds"]["stock"] / row["seconds"]["safeops"]
     assert (tmp_path / "a.md").read_text(encoding="utf-8").count(" (here values ") == len(report["cases"])
     assert (tmp_path / "a.md").read_text(encoding="utf-8").count("| bfloat16 |") == len(report["cases"])
@@ -346,6 +347,16 @@ def test_distilgpt2_and_compile(run):
     report = run("-s", "distilgpt2", "-s", "ops", "-c", "compile", "--dtype=float32", "-k", f"^{SUM}$|distilgpt2")
     assert list(report["distilgpt2"][0]["speedups"]) == ["guard", "watch", "watch(model)", "anomaly"]
     assert [list(row["seconds"]) for row in report["cases"]] == [["stock", "safeops", "compile"]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("perf"), reason="needs perf")
+@pytest.mark.parametrize(("who", "library"), [("safeops", "libsafeops.so"), ("stock", "libtorch_cpu.so")])
+def test_a_profile_is_of_the_contender_that_was_named(who, library):
+    result = run_python("-m", "benchmarks.profile", SUM, "-c", who, "--seconds=1", cwd=ROOT)
+    assert result.stdout.startswith(f"{SUM}, float32, forward: "), result.stderr
+    assert library in result.stdout
+    assert ("libsafeops.so" in result.stdout) == (who == "safeops")
 
 
 def test_the_script_for_ops_alone(tmp_path):

@@ -10,11 +10,13 @@ import urllib.request
 
 import pytest
 
+from benchmarks.cli import SECTIONS
 from benchmarks.workloads import WORKLOADS
 from tests.gpu_check import cli, stages, sweep
 from tests.gpu_check.journal import Journal
 from tests.gpu_check.pool import run_tests
 from tests.isolation import no_simulator
+from tests.simulator import kernels_in_the_source
 from tests.simulator.device import simulator
 from tests.support import ROOT, run_python, run_script
 
@@ -69,6 +71,19 @@ def test_using_the_simulator_unmarked_fails():
 def test_each_sanitized_test_exists():
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert [name for name in stages.SANITIZED_TESTS if not re.search(rf"def {name}\(.*\bdevice\b", sources)] == []
+
+
+@pytest.mark.slow
+def test_the_sanitized_tests_start_every_kernel():
+    flags = ["-p", "tests.simulator.started_kernels", "--devices=simulated", "-m", "not slow"]
+    result = run_python("-m", "pytest", "-q", *flags, "-k", " or ".join(stages.SANITIZED_TESTS), ROOT / "tests")
+    assert result.returncode == 0, result.stdout
+    started = set(re.search(r"^kernels: (.*)", result.stdout, re.MULTILINE)[1].split())
+    assert kernels_in_the_source() - started == {"count_replay_kernel"}  # it is one increment, and runs only in a graph
+
+
+def test_every_section_of_the_benchmark_is_run_or_excused():
+    assert sorted([*stages.BENCHMARKED, *stages.NOT_BENCHMARKED]) == sorted(SECTIONS)
 
 
 def test_the_sweep_covers_every_threshold():
@@ -127,6 +142,13 @@ def test_the_pool_goes_on_past_whatever_a_test_does(pool, tmp_path):
     assert result["status"] == "failed"
     texts = ["no_such_module", "assert (1 + 1) == 3", "exit status: 9", "", "device-side assert"]
     assert all(text in failure["text"] for text, failure in zip(texts, result["failures"], strict=True))
+
+
+def test_the_pool_skips_what_lacks_an_optional_library(pool, tmp_path):
+    (tmp_path / "lightning.py").write_text("raise ModuleNotFoundError(f'No module named {__name__!r}')")
+    (tmp_path / "test_callback.py").write_text("import lightning")
+    result, outcomes = pool("def test_it(): import lightning")
+    assert (result["status"], outcomes) == ("passed", [("test_callback.py", "skipped"), ("test_it", "skipped")])
 
 
 def test_the_pool_runs_what_needs_a_gpu_first_and_then_one_case_of_each_test(pool):

@@ -136,6 +136,11 @@ def test_the_wheel_script_labels_a_build_from_the_sdist(source, tmp_path, monkey
     assert f"Version: {safeops.__version__}+cpu\n" in (tmp_path / "safeops.egg-info" / "PKG-INFO").read_text()
 
 
+def test_the_widest_instruction_set_is_the_one_that_torch_finds():
+    found = torch.backends.cpu.get_cpu_capability().lower()
+    assert safeops._C.instruction_set() == (found if found.startswith("avx") else "baseline")
+
+
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_narrower_instruction_sets(capability):
     chosen = "row_widths or in_registers or wide_rows"
@@ -144,7 +149,8 @@ def test_narrower_instruction_sets(capability):
     script = "import sys, pytest, safeops; print(safeops._C.instruction_set()); sys.exit(pytest.main(sys.argv[1:]))"
     result = run_python("-c", script, *tests, ATEN_CPU_CAPABILITY=capability)
     assert result.returncode == 0, result.stdout
-    assert result.stdout.split()[0] == ("baseline" if capability == "default" else safeops._C.instruction_set())
+    has_avx2 = capability == "avx2" and safeops._C.instruction_set() != "baseline"
+    assert result.stdout.split()[0] == ("avx2" if has_avx2 else "baseline")
 
 
 @pytest.mark.slow

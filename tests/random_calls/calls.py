@@ -1,7 +1,7 @@
-"""For each op, a random call and what NumPy says that it must give: its result, and its fault."""
+"""For each of safeops' drop-in ops, a random call and what NumPy says that it must give: its result, and its fault."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 import safeops
-from tests import grouped
 from tests.random_calls.draw import Argument, rounded
 from tests.random_calls.faults import fault, index_fault, overflow, value_fault
+from tests.random_calls.walks import Walk, along, as_passed, wrapped
 from tests.support import COMPLEX, DTYPES, FLOATS, INF, NAN
 
 LONG = (torch.int64,)
+_OLD_NAMES = {"sum": "add", "prod": "multiply"}
 
 
 @dataclass
@@ -28,66 +29,14 @@ class Call:
     takes_out: bool = False
     is_exact: bool = True
     has_stock: bool = True
+    has_derivative: bool = True  # in stock
     error_scale: float = 0  # if roundings add up to more than the result's own
     gradient: Callable | None = None  # of the first argument, from that of the result. Else stock's is used
-
-
-class Walk:
-    """Which element of a table each dense position pairs with, given a coordinate array for each dimension."""
-
-    def __init__(self, table_shape, dense_shape, coordinates):
-        self.table_shape, self.shape = tuple(table_shape), tuple(dense_shape)
-        targets, is_valid = 0, True
-        for size, coordinate in zip(table_shape, coordinates, strict=True):
-            is_inside = (coordinate >= 0) & (coordinate < size)
-            targets, is_valid = targets * size + coordinate * is_inside, is_valid & is_inside
-        self.targets, self.is_valid = np.broadcast_to(targets, self.shape), np.broadcast_to(is_valid, self.shape)
-        self.reached = self.targets[self.is_valid]
-
-    @classmethod
-    def along(cls, table_shape, dense_shape, dim, index, wraps=False):
-        coordinates = list(np.indices(dense_shape, sparse=True))
-        coordinates[dim] = wrapped(index, table_shape[dim]) if wraps else index
-        return cls(table_shape, dense_shape, coordinates)
-
-    @classmethod
-    def of_rows(cls, table_shape, ids):
-        return cls(table_shape, (*ids.shape, table_shape[1]), [ids[..., None], np.arange(table_shape[1])])
-
-    def gather(self, table):
-        dense = np.zeros(self.shape, table.dtype)
-        dense[self.is_valid] = table.reshape(-1)[self.reached]
-        return dense
-
-    def scatter(self, table, dense, combine=None):
-        result = table.flatten()
-        if combine:
-            combine.at(result, self.reached, dense[self.is_valid])
-        else:
-            result[self.reached] = dense[self.is_valid]  # the last one wins
-        return result.reshape(table.shape)
-
-    def sums(self, dense):
-        return self.scatter(np.zeros(self.table_shape, dense.dtype), dense, np.add)
-
-    def counts(self):
-        return np.bincount(self.reached, minlength=math.prod(self.table_shape)).reshape(self.table_shape)
-
-    def in_table(self, position):
-        return tuple(map(int, np.unravel_index(self.targets[position], self.table_shape)))
-
-
-def wrapped(index, size):
-    return index + (index < 0) * size
-
-
-def along(dim, rank, vector):
-    return vector.reshape([len(vector) if axis == dim else 1 for axis in range(rank)])
-
-
-def as_passed(shape, position):
-    """The position in a tensor of this shape, from one in what it was broadcast to."""
-    return tuple(min(at, size - 1) for at, size in zip(position[len(position) - len(shape) :], shape, strict=True))
+    gradient_scale: float | None = None  # None if `gradient` is exact
+    # Stands in for stock's, which adds thousands of rounded terms in another order, and so drifts another way.
+    summed_gradient: Callable | None = None
+    faults_of_indices: Sequence[dict] = ()  # if each has a check of its own, which Inductor may put in any order
+    positions: np.ndarray | None = None  # the second result of a minimum or a maximum
 
 
 def draw_walk(draw, by_slice, dtypes=(torch.int64, torch.int32), wraps=False):
@@ -113,7 +62,7 @@ def draw_table(draw, shape):
 
 def read(draw, op, function, table, index, walk, bad_index, name="input", locate=None, **more):
     result = walk.gather(table.array)
-    found = bad_index or value_fault(name, result, walk.is_valid, draw.finite, locate or walk.in_table)
+    found = bad_index or value_fault(name, result, walk.is_valid, draw.checked, locate or walk.in_table)
     return Call(op, function, [table, index], result, found, **{"gradient": walk.sums, "takes_out": True, **more})
 
 
@@ -130,8 +79,7 @@ def take_along_dim(draw):
     shape, dim, count = draw.geometry()
     if draw.chance(0.2):
         index, dim = draw.indices([count], math.prod(shape), LONG), None
-        table, walk = draw_table(draw, shape), Walk([math.prod(shape)], [count], [index.array])
-        walk.table_shape = tuple(shape)
+        table, walk = draw_table(draw, shape), Walk.flat(shape, index.array)
         bad_index = index_fault("indices", index.array, range(math.prod(shape)), 0)
     else:
         dense_shape = [count if axis == dim else size for axis, size in enumerate(shape)]
@@ -155,7 +103,7 @@ def take_along_dim(draw):
 
 def embedding(draw):
     *ids_shape, width = draw.shape()
-    rows = draw.count(width)
+    rows, draw.is_lookup = draw.rows(width), True
     ids = draw.indices(ids_shape, rows, stored_shape=draw.expandable(ids_shape, 0.1))
     walk, padding = Walk.of_rows([rows, width], ids.array), draw.randrange(rows) if rows and draw.chance(0.3) else None
     sparse = draw.chance(0.15) and bool(ids_shape)  # stock fails on a lone id
@@ -192,7 +140,7 @@ def reduced(draw, walk, table, terms, reduce, include_self=True):
         start = walk.scatter(table, terms) if reduce in ("amax", "amin") else int(reduce == "prod")
         table = np.where(walk.counts() > 0, start, table)
     result = rounded(walk.scatter(table, terms, combine), draw.dtype)
-    found = overflow(table, result, draw.finite)
+    found = overflow(table, result, draw.checked)
     if reduce == "mean":
         counts = (walk.counts() + include_self).clip(min=1)
         result = result // counts if result.dtype == np.int64 else result / counts
@@ -208,16 +156,19 @@ def without_conflicts(draw, walk, source):
 
 
 def scatter(op, reduce, draw):
-    if op == "scatter_reduce":
+    if op in ("scatter_reduce", "index_reduce"):
         unsuited = COMPLEX if reduce in ("amax", "amin") else []
         if reduce == "mean":  # stock counts in the same dtype
             unsuited = [torch.bool, torch.uint8, torch.int8, torch.int16]
+        unsuited = [*unsuited, *COMPLEX, torch.bool] if op == "index_reduce" else unsuited
         draw.restrict([dtype for dtype in DTYPES if dtype not in unsuited])
     by_slice = op.startswith("index")
     walk, dim, index, bad_index = draw_walk(draw, by_slice, LONG if op == "index_copy" else (torch.int64, torch.int32))
     options = {}
-    if op == "scatter_reduce":
+    if op in ("scatter_reduce", "index_reduce"):
         options = {"reduce": reduce, "include_self": draw.chance(0.6)}
+    elif op == "scatter" and reduce:
+        options = {"reduce": _OLD_NAMES[reduce]}
     elif op == "index_add" and draw.dtype.is_signed and draw.chance(0.3):
         options = {"alpha": -2}
     table, source = draw_terms(draw, walk, reduce, "alpha" in options)
@@ -226,16 +177,17 @@ def scatter(op, reduce, draw):
     result, overflowed = reduced(
         draw, walk, table.array, terms * -2 if "alpha" in options else terms, reduce, include_self
     )
-    found = bad_index or value_fault("source" if by_slice else "src", terms, walk.is_valid, draw.finite) or overflowed
+    found = bad_index or value_fault("source" if by_slice else "src", terms, walk.is_valid, draw.checked) or overflowed
     in_place = draw.chance(0.4)
 
     def function(m, x, i, s, **o):
         return getattr(m, op + "_" * in_place)(x, dim, i, s, **options, **o)
 
     has_stock = bool(reduce) or not draw.is_deterministic
-    return Call(
-        op, function, [table, index, source], result, found, in_place, not in_place, reduce != "mean", has_stock
-    )
+    call = Call(op, function, [table, index, source], result, found, in_place, not in_place, reduce != "mean")
+    call.has_stock, call.has_derivative = has_stock, not (op == "scatter" and reduce)
+    call.has_derivative &= op != "index_reduce" or index.dtype == torch.int64
+    return call
 
 
 def fill(op, draw):
@@ -250,6 +202,35 @@ def fill(op, draw):
     return Call(
         op, function, [table, index], walk.scatter(table.array, np.full(walk.shape, value)), bad_index, in_place
     )
+
+
+def fill_with_a_tensor(draw):
+    walk, dim, index, bad_index = draw_walk(draw, True, LONG, wraps=True)
+    table, value, in_place = draw.values(walk.table_shape, "any"), draw.values([], "any"), draw.chance(0.5)
+    result = walk.scatter(table.array, np.broadcast_to(value.array, walk.shape))
+    found = bad_index or value_fault("value", value.array, walk.is_valid.any(), draw.checked)
+
+    def function(m, x, i, v, **o):
+        return getattr(m, "index_fill" + "_" * in_place)(x, dim, i, v, **o)
+
+    has_derivative = bool((index.stored >= 0).all())  # stock's takes no negative index
+    return Call("index_fill", function, [table, index, value], result, found, in_place, has_derivative=has_derivative)
+
+
+def scatter_a_number(draw):
+    walk, dim, index, bad_index = draw_walk(draw, False)
+    table, in_place = draw.values(walk.table_shape, "any", offenders=()), draw.chance(0.5)
+    reduce = draw.choice([None, "prod"] + ["sum"] * bool(draw.density == 1))
+    value = -1 if reduce == "prod" and draw.dtype.is_signed else 1
+    result, _ = reduced(draw, walk, table.array, np.full(walk.shape, value), reduce)
+    options = {"reduce": _OLD_NAMES[reduce]} if reduce else {}
+
+    def function(m, x, i, **o):
+        return getattr(m, "scatter" + "_" * in_place)(x, dim, i, value, **options, **o)
+
+    call = Call("scatter", function, [table, index], result, bad_index, in_place, not in_place)
+    call.has_derivative = not reduce
+    return call
 
 
 def index_put(draw):
@@ -269,19 +250,21 @@ def index_put(draw):
     terms, values = values.array, values._replace(shape=values.stored.shape)  # the op broadcasts them
     result, overflowed = reduced(draw, walk, table.array, terms, reduce)
     found = [index_fault(f"indices[{d}]", i.array, range(-shape[d], shape[d]), d) for d, i in enumerate(indices)]
-    found += [value_fault("values", terms, walk.is_valid, draw.finite, partial(as_passed, values.shape)), overflowed]
+    found += [value_fault("values", terms, walk.is_valid, draw.checked, partial(as_passed, values.shape)), overflowed]
 
     def function(m, x, v, *i, **o):
         return getattr(m, "index_put" + "_" * in_place)(x, i, v, bool(reduce), **o)
 
     first, has_stock = next(filter(None, found), None), bool(reduce) or not draw.is_deterministic
-    return Call("index_put", function, [table, values, *indices], result, first, in_place, has_stock=has_stock)
+    call = Call("index_put", function, [table, values, *indices], result, first, in_place, has_stock=has_stock)
+    call.faults_of_indices = list(filter(None, found[:indexed]))
+    return call
 
 
 def embedding_bag(mode, draw):
     draw.restrict(FLOATS)
     width = draw.choice([1, 2, 3, 8, 16, 24, 40, 64, 120] if draw.scale == "small" else [8, 37, 64, 256, 272, 1030])
-    rows, count = draw.count(width), draw.count(width)
+    rows, count, draw.is_lookup = draw.rows(width), draw.count(width), True
     ids = draw.indices([count], rows)
     kind = "huge" if mode == "sum" and draw.chance(0.1) else "any"
     offenders = [NAN, INF] if kind == "huge" else [NAN, INF, -INF]
@@ -303,13 +286,13 @@ def embedding_bag(mode, draw):
         result, overflowed = reduced(draw, bags, zeros, terms, "amax", include_self=False)
     else:
         result = rounded(bags.sums(terms) / (bags.counts().clip(min=1) if mode == "mean" else 1), draw.dtype)
-        overflowed = overflow(zeros, result, draw.finite)
+        overflowed = overflow(zeros, result, draw.checked)
     is_bad = (offsets < 0) | (offsets > count) | np.append(offsets[0] != 0, offsets[1:] < offsets[:-1])
     found = (
         fault(safeops.InvalidValueError, "offsets", offsets, is_bad)
         or index_fault("input", ids.array, range(rows), 0)
-        or value_fault("weight", looked_up, lookup.is_valid, draw.finite, lookup.in_table)
-        or (scales and value_fault("per_sample_weights", scales[0].array, is_member, draw.finite))
+        or value_fault("weight", looked_up, lookup.is_valid, draw.checked, lookup.in_table)
+        or (scales and value_fault("per_sample_weights", scales[0].array, is_member, draw.checked))
         or overflowed
     )
     if not np.array_equal(offsets, [*starts, count] if has_last else starts) and not is_bad.any():
@@ -320,36 +303,13 @@ def embedding_bag(mode, draw):
         return m.embedding_bag(i, w, starts, **options, **o)
 
     arguments = [table, ids, Argument(offsets, draw.choice([torch.int64, torch.int32]), offsets.shape), *scales]
-    return Call("embedding_bag", function, arguments, None if is_bad.any() else result, found, is_exact=mode != "mean")
-
-
-def segment_csr(draw):
-    draw.restrict(FLOATS)
-    width = draw.choice([1, 2, 3, 4, 8, 16, 25, 64, 100] if draw.scale == "small" else [1, 8, 37, 256, 1030])
-    reduce, length = draw.choice(["sum", "mean", "min", "max"]), draw.count(width)
-    src = draw.values([length, width], "any", [NAN, INF, -INF], draw.expandable([length, width], 0.05))
-    indptr = np.sort(draw.numpy.integers(0, length + 1, draw.randint(1, 4 + length // draw.choice([2, 50]))))
-    if draw.spoils_indices and draw.chance(0.3):
-        draw.plant(indptr, [-1, 1, length, length + 1, 2**31 - 1, -(2**31)], [1, 2])
-    is_bad = (indptr < 0) | (indptr > length) | np.append(False, indptr[1:] < indptr[:-1])
-    found, result = fault(safeops.InvalidValueError, "indptr", indptr, is_bad), None
-    if not found:
-        numbers = np.searchsorted(indptr, np.arange(length), "right") - 1
-        segments = Walk.of_rows([len(indptr) - 1, width], numbers)
-        zeros = np.zeros(segments.table_shape)
-        if reduce in ("min", "max"):
-            result, overflowed = reduced(draw, segments, zeros, src.array, f"a{reduce}", include_self=False)
-        else:
-            counts = segments.counts().clip(min=1) if reduce == "mean" else 1
-            result = rounded(segments.sums(src.array) / counts, draw.dtype)
-            overflowed = overflow(zeros, result, draw.finite)
-        found = value_fault("src", src.array, segments.is_valid, draw.finite) or overflowed
-
-    def function(m, s, pointer, **o):
-        return m.torch_scatter.segment_csr(s, pointer, reduce=reduce, **o)
-
-    arguments = [src, Argument(indptr, draw.choice([torch.int64, torch.int32]), indptr.shape)]
-    return Call("segment_csr", function, arguments, result, found, is_exact=reduce != "mean", has_stock=False)
+    call = Call("embedding_bag", function, arguments, None if is_bad.any() else result, found, is_exact=mode != "mean")
+    if mode == "sum" and not is_bad.any() and all(np.isfinite(each.stored).all() for each in [table, *scales]):
+        weights = scales[0].array[:, None] if scales else 1
+        call.gradient = None if kind == "huge" else lambda grad: lookup.sums(bags.gather(grad) * weights)
+    if mode == "mean":
+        call.summed_gradient = lambda grad: lookup.sums(bags.gather(grad / bags.counts().clip(min=1)))
+    return call
 
 
 def loss(op, draw):
@@ -368,7 +328,7 @@ def loss(op, draw):
         x = x.contiguous() if x.requires_grad else x  # stock's backward refuses some layouts
         return getattr(m, op)(x, t, ignore_index=ignored, reduction="none", **o)
 
-    found = found or value_fault("output", result, True, draw.finite)
+    found = found or value_fault("output", result, True, draw.checked)
     return Call(op, function, [scores, target], result, found, is_exact=False, error_scale=shape[1] / 32 + 1)
 
 
@@ -396,34 +356,8 @@ def check_range(draw):
 def check_finite(draw):
     shape = draw.shape(least_rank=0)
     x = draw.values(shape, "any", stored_shape=draw.expandable(shape, 0.2))
-    found = value_fault("x", x.array, True, draw.finite)
+    found = value_fault("x", x.array, True, draw.checked)
     return Call("check_finite", lambda m, x, **o: m.check_finite(x, "x", **o), [x], x.array, found, has_stock=False)
-
-
-_BY_GROUP = {"scatter": "sum", "scatter_sum": "sum", "scatter_add": "sum", "scatter_mul": "prod"}
-_BY_GROUP |= {"scatter_mean": "mean", "scatter_max": "amax", "scatter_min": "amin"}
-
-
-def by_group(draw):
-    """Of the softmaxes and the deviation, only the faults: test_torch_scatter.py has their values."""
-    op = draw.choice(sorted(grouped.NAMES))
-    reduce = _BY_GROUP.get(op)
-    draw.restrict(FLOATS)
-    draw.finite = draw.finite if reduce else "auto"
-    walk, dim, index, bad_index = draw_walk(draw, by_slice=True)
-    src, result, overflowed = draw_terms(draw, walk, reduce)[1], None, None
-    if reduce:
-        start = {"prod": 1.0, "amax": -INF, "amin": INF}.get(reduce, 0.0)
-        table = np.full(walk.table_shape, start)
-        result, overflowed = reduced(draw, walk, table, src.array, reduce, include_self=reduce != "mean")
-        result = np.where(result == start, 0, result) if math.isinf(start) else result
-
-    def function(m, s, i, **o):
-        result = getattr(m.torch_scatter, op)(s, i, dim, dim_size=walk.table_shape[dim], **o)
-        return result[0] if isinstance(result, tuple) else result
-
-    found = (src.array.size and bad_index) or value_fault("src", src.array, walk.is_valid, draw.finite) or overflowed
-    return Call(op, function, [src, index], result, found, is_exact=reduce != "mean", has_stock=False)
 
 
 CALLS = {
@@ -445,6 +379,7 @@ CALLS = {
     "one_hot": one_hot,
     "check_range": check_range,
     "check_finite": check_finite,
-    "torch_scatter": by_group,
-    "segment_csr": segment_csr,
+    "scatter_a_number": scatter_a_number,
+    "scatter_with_reduce": lambda draw: scatter("scatter", draw.choice(["sum", "prod"]), draw),
+    "index_fill_tensor": fill_with_a_tensor,
 }

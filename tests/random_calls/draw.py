@@ -14,7 +14,10 @@ _SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 8, 9, 16, 17]
 # Around the vectors of both devices, and the CPU's tiles.
 _WIDTHS = [1, 2, 3, 4, 7, 8, 12, 16, 24, 31, 32, 37, 64, 72, 128, 264, 1030]
 # How many elements a call walks, at most. The CPU's threads start in the third, and its two halves in the fourth.
-_ELEMENTS = {"small": 600, "medium": 6000, "large": 90_000, "vast": 520_000}
+# The last walks a little of a table that is past the second-level cache.
+_ELEMENTS = {"small": 600, "medium": 6000, "large": 90_000, "vast": 520_000, "uncached": 20_000}
+_UNCACHED_BYTES = 2_200_000
+SCALES = list(_ELEMENTS)
 
 
 class Subclass(torch.Tensor):
@@ -33,12 +36,42 @@ class Argument(NamedTuple):
         return self.stored if self.stored.shape == self.shape else np.broadcast_to(self.stored, self.shape)
 
 
+def given(array, dtype=torch.int64):
+    array = np.array(array)
+    return Argument(array, dtype, array.shape)
+
+
+class Layout(NamedTuple):
+    strides: list
+    offset: int
+    is_negated: bool
+    is_conjugated: bool
+    is_subclass: bool
+
+    def tensor(self, argument, device):
+        """The argument, and the memory under it. Gaps hold what would be a fault to read."""
+        shape, dtype = argument.stored.shape, argument.dtype
+        length = self.offset + 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, self.strides, strict=True))
+        gap = NAN if dtype.is_floating_point or dtype.is_complex else -77777 if dtype.itemsize >= 4 else 77
+        # A 16-bit atomic touches the whole word around it.
+        memory = torch.full((length + length % 2 * (dtype.itemsize == 2),), gap, dtype=dtype, device=device)
+        tensor = memory.as_strided(shape, self.strides, self.offset)
+        tensor = torch._neg_view(tensor) if self.is_negated else tensor
+        tensor = tensor.conj() if self.is_conjugated else tensor
+        tensor.copy_(torch.from_numpy(argument.stored))
+        tensor = tensor if shape == argument.shape else tensor.expand(argument.shape)
+        return tensor.as_subclass(Subclass) if self.is_subclass else tensor, memory
+
+
 class Draw(random.Random):
-    def __init__(self, seed):
+    # By keyword, since Python 3.10's Random.__new__ refuses a second positional argument.
+    def __init__(self, seed, *, scale=None, is_guarded=False, is_compiled=False):
         super().__init__(seed)
         self.numpy = np.random.default_rng(seed)
-        self.scale = self.choices(list(_ELEMENTS), [87, 10, 2.4, 0.6])[0]
-        self.is_threaded = self.scale in ("large", "vast")
+        self.is_guarded, self.is_compiled = is_guarded, is_compiled
+        drawn = self.choices(SCALES, [87, 10, 2.4, 0.6, 0])[0]
+        self.scale = scale or drawn
+        self.is_threaded = self.scale not in ("small", "medium")
         self.threads = self.choice([1, 2, 3, 5, 8]) if self.is_threaded else 1
         self.mode = self.choice(["raise", "raise", "defer", "warn", "collect"])
         self.finite = self.choice(["auto", "auto", "auto", "all", "nan", "off"])
@@ -46,6 +79,14 @@ class Draw(random.Random):
         self.spoils_indices, self.spoils_values = self.chance(0.3), self.chance(0.35)
         self.dtype = self.choice(DTYPES + FLOATS + [torch.float16, torch.bfloat16, torch.float32])
         self.density = 1.0  # of the values that are not 0
+        self.is_lookup = False
+        self.is_dynamic = is_compiled and self.chance(0.25)
+        self.is_backward_inside = is_guarded and self.chance(0.7)
+
+    @property
+    def checked(self):
+        """What `finite` comes to. The guard's "auto" covers only lookups."""
+        return "off" if self.is_guarded and self.finite == "auto" and not self.is_lookup else self.finite
 
     def chance(self, probability):
         return self.random() < probability
@@ -55,8 +96,8 @@ class Draw(random.Random):
 
     def shape(self, least_rank=1):
         if self.scale != "small":
-            width = self.choice(_WIDTHS)
-            return [*([2] if self.chance(0.1) else []), self.count(width), width]
+            width = 1 if self.scale == "uncached" and self.chance(0.3) else self.choice(_WIDTHS)
+            return [*([2] if self.chance(0.1) else []), self.rows(width), width]
         if self.chance(0.05):
             return [self.choice([1, 2, 2]) for _ in range(self.randint(8, 10))]
         shape = []
@@ -72,9 +113,17 @@ class Draw(random.Random):
             return 0 if self.chance(0.02) else min(self.choice([*_SIZES, 40, 75]), most)
         return self.randint(most // 2 + 1, most)
 
+    def rows(self, width):
+        """The same for a table."""
+        if self.scale != "uncached":
+            return self.count(width)
+        return _UNCACHED_BYTES // (max(width, 1) * self.dtype.itemsize) + self.randint(1, 9)
+
     def geometry(self):
         """A table's shape, the dimension to index, and how many indices go along it."""
         shape = self.shape()
+        if self.scale == "uncached":
+            return shape, len(shape) - 2, self.count(shape[-1])
         dim = len(shape) - 2 if self.scale != "small" and self.chance(0.7) else self.randrange(len(shape))
         count = self.count(math.prod(shape[:dim] + shape[dim + 1 :]))
         if self.scale == "vast" or (self.scale != "small" and self.chance(0.5)):
@@ -89,6 +138,8 @@ class Draw(random.Random):
 
     def indices(self, shape, size, dtypes=(torch.int64, torch.int32), wraps=False, stored_shape=None):
         dtype, stored_shape = self.choice(dtypes), tuple(shape if stored_shape is None else stored_shape)
+        if self.is_guarded and stored_shape != tuple(shape):  # stock's gather can misread an expanded int32 index
+            dtype = torch.int64
         stored = self.numpy.integers(-size if wraps else 0, max(size, 1), stored_shape)
         flat = stored.reshape(-1)
         if self.chance(0.25):
@@ -127,6 +178,13 @@ class Draw(random.Random):
             self.plant(stored, [*offenders, *imaginary])
         return Argument(np.asarray(stored), dtype, tuple(shape))
 
+    def reals(self, shape, low=-2.0, high=2.0, offenders=()):
+        """Numbers with fractions. Its offenders are planted where indices would be."""
+        stored = np.asarray(self.numpy.uniform(low, high, tuple(shape)))
+        if self.spoils_indices and offenders:
+            self.plant(stored, offenders)
+        return Argument(rounded(stored, self.dtype), self.dtype, tuple(shape))
+
     def plant(self, array, choices, counts=(0, 1, 1, 1, 3, 20)):
         flat = array.reshape(-1)
         for _ in range(self.choice(counts) if flat.size else 0):
@@ -134,10 +192,13 @@ class Draw(random.Random):
         return array
 
     def tensor(self, argument, device):
-        """The argument in a random layout, and the memory under it. Gaps hold what would be a fault to read."""
-        shape, dtype = argument.stored.shape, argument.dtype
+        return self.layout(argument).tensor(argument, device)
+
+    def layout(self, argument):
+        shape = argument.stored.shape
         order, strides, step, offset = list(reversed(range(len(shape)))), [0] * len(shape), 1, 0
-        layout = self.choice(["contiguous"] * 4 + ["offset", "padded", "permuted", "strided", "any"])
+        usual = ["contiguous", "permuted"] * 2 if self.scale == "uncached" else ["contiguous"] * 4
+        layout = self.choice([*usual, "offset", "padded", "permuted", "strided", "any"])
         if layout in ("permuted", "any"):
             self.shuffle(order)
         if layout in ("offset", "any"):
@@ -148,18 +209,13 @@ class Draw(random.Random):
             strides[dim] = step
             step *= max(shape[dim], 1)
             step += self.choice([0, 1, 4, 8]) if layout in ("padded", "any") and position < 2 else 0
-        length = offset + 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-        gap = NAN if dtype.is_floating_point or dtype.is_complex else -77777 if dtype.itemsize >= 4 else 77
-        # A 16-bit atomic touches the whole word around it.
-        memory = torch.full((length + length % 2 * (dtype.itemsize == 2),), gap, dtype=dtype, device=device)
-        tensor = memory.as_strided(shape, strides, offset)
-        if self.chance(0.03) and dtype != torch.bool:
-            tensor = torch._neg_view(tensor)
-        if self.chance(0.15):
-            tensor = tensor.conj()
-        tensor.copy_(torch.from_numpy(argument.stored))
-        tensor = tensor if shape == argument.shape else tensor.expand(argument.shape)
-        return tensor.as_subclass(Subclass) if self.chance(0.01) else tensor, memory
+        # Stock's subscripts ignore the sign of a negated index.
+        may_be_negated = argument.dtype not in (
+            (torch.bool, torch.int32, torch.int64) if self.is_guarded else (torch.bool,)
+        )
+        oddities = self.chance(0.03) and may_be_negated, self.chance(0.15), self.chance(0.01)
+        # Stock's compiler mishandles these.
+        return Layout(strides, offset, *(odd and not self.is_compiled for odd in oddities))
 
 
 def rounded(array, dtype):

@@ -11,8 +11,10 @@ thread_local int current_stream = 0;
 
 void on_device(int device, const std::function<void(const safeops::Stream&)>& body) {
   struct Restore {
-    ~Restore() { cudaSetDevice(0); }
+    int previous;
+    ~Restore() { cudaSetDevice(previous); }
   } restore;
+  cudaGetDevice(&restore.previous);
   cudaSetDevice(device);
   body({device, sim::stream(device, current_stream)});
 }

@@ -42,10 +42,11 @@ def build():
 
     shared = [path for path in sources("core/*.cpp", "cuda/*.cu") if path.name != "sort.cu"]
     shared += [HERE / name for name in ("runtime.cpp", "scheduler.cpp", "races.cpp", "sort.cpp", "profile.cpp")]
+    programs = {"kernel_test": sources("kernel_test/*.cpp", csrc=HERE), "planted_bugs": [HERE / "planted_bugs.cu"]}
     for variant, libraries in (("memory", _SANITIZERS), ("races", [])):
         base = objects(variant, shared)
-        for main in (HERE / "kernel_test.cpp", HERE / "planted_bugs.cu"):
-            plan.link([CXX], [*base, *objects(variant, [main])], libraries, program(main.stem, variant).name)
+        for name, paths in programs.items():
+            plan.link([CXX], [*base, *objects(variant, paths)], libraries, program(name, variant).name)
 
     module = objects("module", [*shared, HERE / "accelerator.cpp"])
     plan.link([CXX, "-shared", "-Wl,-Bsymbolic"], module, [], MODULE.name)

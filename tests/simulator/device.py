@@ -59,7 +59,7 @@ class Simulator:
         try:
             yield profile
             while self._c.sim_profiled_launch(len(profile.kernels), ctypes.byref(offset), ctypes.byref(blocks)):
-                profile.kernels.append(_kernel_names()[offset.value])
+                profile.kernels.append(kernel_names(MODULE)[offset.value])
                 profile.blocks.append(blocks.value)
             profile.atomics = self._c.sim_profiled_atomics()
             profile.atomics_on_the_busiest_address = self._c.sim_profiled_atomics_on_the_busiest_address()
@@ -91,8 +91,9 @@ class Simulator:
 
 
 @functools.cache
-def _kernel_names():
-    symbols = subprocess.run(["nm", "--demangle", MODULE], capture_output=True, text=True, check=True).stdout
+def kernel_names(binary):
+    """By their offsets in it."""
+    symbols = subprocess.run(["nm", "--demangle", binary], capture_output=True, text=True, check=True).stdout
     return {int(at, 16): name for at, name in re.findall(r"^(\w+) [tTW] .*?(\w+_kernel)[<(]", symbols, re.MULTILINE)}
 
 

@@ -27,6 +27,7 @@ void sim::note_atomic(const void* address) {
 
 void sim_profile(bool is_on) {
   is_profiling = is_on;
+  if (is_on) sim::seed(1);  // the count of atomics depends on the order of the blocks
   launches.clear();
   atomics.clear();
 }

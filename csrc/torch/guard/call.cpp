@@ -39,31 +39,31 @@ Overload::Overload(const Rule& its_rule, const c10::OperatorHandle& handle)
       is_overridden(has_replaced_kernel(op)),
       own(find_own(c10::str(rule.op.view(), is_in_place ? "_" : ""))) {}
 
-Call::Call(const Overload& of, torch::jit::Stack& stack, std::optional<c10::DispatchKeySet> next)
+GuardedCall::GuardedCall(const Overload& of, torch::jit::Stack& stack, std::optional<c10::DispatchKeySet> next)
     : overload(of),
       check(of.own ? of.own->names : CheckConfig{of.rule.op}),
       stack_(stack),
       first_(stack.size() - of.argument_count),
       next_(next) {}
 
-IValue& Call::operator[](const char* name) {
+IValue& GuardedCall::operator[](const char* name) {
   const std::optional<int> position = overload.op.schema().argumentIndexWithName(name);
   return position ? (*this)[*position] : absent_ = IValue();
 }
 
-void Call::run_stock() {
+void GuardedCall::run_stock() {
   is_finished_ = true;
   next_ ? overload.op.redispatchBoxed(*next_, &stack_) : overload.op.callBoxed(stack_);
 }
 
-void Call::run_own(torch::jit::Stack arguments) {
+void GuardedCall::run_own(torch::jit::Stack arguments) {
   const DefinedOp& own = *overload.own;
   if (own.takes_out) arguments.push_back(overload.has_out ? stack_.back() : IValue());
   own.body(check, arguments);
   finish({arguments.back().toTensor()});
 }
 
-void Call::finish(std::initializer_list<Tensor> results) {
+void GuardedCall::finish(std::initializer_list<Tensor> results) {
   runtime::raise_if_faulted();
   c10::SmallVector<Tensor, 4> kept(results);
   if (overload.has_out && !kept[0].is_same(stack_.back().toTensor())) {

@@ -8,10 +8,10 @@ namespace safeops::guard {
 using namespace ops;
 using c10::IValue;
 
-class Call;
+class GuardedCall;
 
 // A step that leaves the call unfinished leaves it to stock.
-using Step = void (*)(Call&);
+using Step = void (*)(GuardedCall&);
 
 struct Rule {
   Text op;  // as the user knows it
@@ -24,13 +24,15 @@ struct Rule {
   // Or else safeops' own op checks as it computes. A rule with neither always raises.
   Step compute = nullptr;
   // Whether `compute` gives stock's bits and strides, so that a call that raises needs no scan either.
-  bool (*is_exact)(Call&) = nullptr;
+  bool (*is_exact)(GuardedCall&) = nullptr;
   // Where stock's autograd gets the call: reports what the ops beneath will not see.
   Step scan_hidden = nullptr;
   // Comes before stock's vmap rule.
   Step before_vmap = nullptr;
   // For a derivative that divides by what it gathers: the index, shaped to broadcast to the source.
-  Tensor (*index_of_terms)(Call&) = nullptr;
+  Tensor (*index_of_terms)(GuardedCall&) = nullptr;
+  // For a derivative of the second input that no guarded op computes: where the data is bad, if that is needed.
+  Tensor (*bad_terms)(GuardedCall&) = nullptr;
   bool is_lookup = false;        // `finite="auto"` checks its values
   bool is_transparent = false;   // its steps save for backward what stock does, and work inside transforms
   bool is_for_sparse = false;    // dense calls are none of its business
@@ -59,10 +61,10 @@ struct Overload {
   const DefinedOp* own;  // safeops' op of the same name, if there is one
 };
 
-class Call {
+class GuardedCall {
  public:
   // With no `next`, stock's op is dispatched from the top.
-  Call(const Overload& overload, torch::jit::Stack& stack, std::optional<c10::DispatchKeySet> next);
+  GuardedCall(const Overload& overload, torch::jit::Stack& stack, std::optional<c10::DispatchKeySet> next);
 
   IValue& operator[](int position) { return stack_[first_ + position]; }
   // None if this overload has no such argument.

@@ -19,20 +19,21 @@ namespace {
 constexpr int64_t kNoFault = 0x7FF5'AFE0'95AF'E095;
 
 // Whether there is anything to launch: a rerun only needs to know that it must sanitize.
-bool must_report(Call& call, const Tensor& codes, const IndexRule& rule) {
+bool must_report(GuardedCall& call, const Tensor& codes, const IndexRule& rule) {
   if (kernels::is_known_to_be_valid(codes, rule)) return false;
   call.may_be_bad = true;
   return !call.check.is_rerun;
 }
 
 template <class Operands>
-void scan_codes(Call& call, const Text& name, const Tensor& codes, const IndexRule& rule, const Operands& operands) {
+void scan_codes(GuardedCall& call, const Text& name, const Tensor& codes, const IndexRule& rule,
+                const Operands& operands) {
   if (must_report(call, codes, rule)) {
     kernels::scan_indices(codes, {}, rule, std::nullopt, call.check.named(name, {}), operands());
   }
 }
 
-void scan_offenders(Call& call, const Text& name, const Tensor& is_bad, const Tensor& values,
+void scan_offenders(GuardedCall& call, const Text& name, const Tensor& is_bad, const Tensor& values,
                     const std::string& operands) {
   const Tensor codes = values.is_floating_point() ? values.to(at::kDouble).view(at::kLong) : values.to(at::kLong);
   scan_codes(call, name, at::where(is_bad, codes, kNoFault), {0, kNoFault, true}, [&] { return operands; });
@@ -49,9 +50,10 @@ Tensor shifted(const Tensor& values) {
 
 }  // namespace
 
-void check_range(Call& call, const IndexArg& argument) {
+void check_range(GuardedCall& call, const IndexArg& argument) {
   const auto& [name, index, size, dim, wraps, ignored, low] = argument;
   if (!has_index_dtype(index)) return;
+  if (index.is_neg()) return check_range(call, {name, index.resolve_neg(), size, dim, wraps, ignored, low});
   const CheckConfig check = call.check.named(name, {});
   if (!are_plain(index)) {  // inside a transform
     scan::sanitized(index, size, {.dim = dim.value_or(0), .wraps = wraps}, check);
@@ -62,7 +64,7 @@ void check_range(Call& call, const IndexArg& argument) {
 }
 
 // Floats that are not negative order as their bits do, so this reads them where they lie. It excuses -0.0.
-void check_interval(Call& call, const Text& name, const Tensor& values, std::optional<double> highest,
+void check_interval(GuardedCall& call, const Text& name, const Tensor& values, std::optional<double> highest,
                     std::string_view complaint) {
   if (!values.is_floating_point()) return;
   const bool is_double = values.scalar_type() == at::kDouble;
@@ -78,7 +80,7 @@ Tensor is_outside_interval(const Tensor& values, std::optional<double> highest) 
   return ~((values >= 0) & (highest ? values <= *highest : values < INFINITY));
 }
 
-void check_offsets(Call& call, const Text& name, const Tensor& offsets, int64_t size) {
+void check_offsets(GuardedCall& call, const Text& name, const Tensor& offsets, int64_t size) {
   if (!has_index_dtype(offsets) || offsets.dim() == 0) return;
   const Tensor is_beyond = is_outside(offsets, size + 1);
   scan_offenders(call, name, is_beyond | (offsets < shifted(offsets.masked_fill(is_beyond, 0))), offsets,
@@ -89,7 +91,7 @@ Tensor sanitized_offsets(const Tensor& offsets, const SymInt& size) {
   return std::get<0>(offsets.clamp(0, size).cummax(-1));
 }
 
-void check_lengths(Call& call, const Text& name, const Tensor& lengths, std::optional<int64_t> size,
+void check_lengths(GuardedCall& call, const Text& name, const Tensor& lengths, std::optional<int64_t> size,
                    std::string_view size_name, bool may_fall_short) {
   if (!has_index_dtype(lengths) || lengths.dim() == 0 || lengths.numel() == 0) return;
   const int64_t most = INT64_MAX / lengths.size(-1);  // or their sum could wrap
@@ -107,11 +109,12 @@ Tensor sanitized_lengths(const Tensor& lengths, const SymInt& size, bool fills) 
   return (ends - shifted(ends)).to(lengths.scalar_type());
 }
 
-void check_where(Call& call, const Text& name, const Tensor& is_bad, const Tensor& values, std::string_view complaint) {
+void check_where(GuardedCall& call, const Text& name, const Tensor& is_bad, const Tensor& values,
+                 std::string_view complaint) {
   scan_offenders(call, name, is_bad, values, bad_values(name, values, 64, complaint));
 }
 
-void check_mask(Call& call, const Text& name, const Tensor& is_bad, const std::string& operands) {
+void check_mask(GuardedCall& call, const Text& name, const Tensor& is_bad, const std::string& operands) {
   scan_codes(call, name, is_bad.to(at::kInt), {1}, [&] { return operands; });
 }
 

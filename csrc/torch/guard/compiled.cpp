@@ -14,8 +14,8 @@ class CompiledKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) {
     torch::jit::Stack arguments = torch::jit::pop(*stack, overload_.argument_count);
     const bool is_backward = torch::jit::pop(*stack).toBool();
-    Call call(overload_, arguments, std::nullopt);
-    call.check.place = {Text(torch::jit::pop(*stack).toStringRef()), true};
+    GuardedCall call(overload_, arguments, std::nullopt);
+    call.check.location = {Text(torch::jit::pop(*stack).toStringRef()), true};
     switch (kind_) {
       case Compiled::kCheck: return stack->push_back(check(call, is_backward));
       case Compiled::kGuarded: return intercept_beneath_autograd(call);
@@ -26,7 +26,7 @@ class CompiledKernel final : public c10::OperatorKernel {
 
  private:
   // The graph sanitizes for itself, so a fault is reported even if the guard has been left since its forward.
-  static Tensor check(Call& call, bool is_backward) {
+  static Tensor check(GuardedCall& call, bool is_backward) {
     call.check.options = {runtime::options_in_force().on_fault, FiniteMode::kOff};
     call.check.is_backward = is_backward;
     const Intercepting intercepting;
@@ -41,7 +41,7 @@ class CompiledKernel final : public c10::OperatorKernel {
   }
 
   // Dynamo guards on `finite`. `on_fault` is left for the time when the graph runs.
-  void trace(Call& call, bool is_backward) const {
+  void trace(GuardedCall& call, bool is_backward) const {
     call.check.options = {std::nullopt, finite_for(overload_.rule, *runtime::options_in_force().finite, is_backward)};
     call.check.is_backward = is_backward;
     const Intercepting intercepting;

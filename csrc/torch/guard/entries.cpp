@@ -49,7 +49,7 @@ class Entry final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, Keys keys, torch::jit::Stack* stack) {
     if (!wants(keys)) return op.redispatchBoxed(next(keys), stack);
     const auto intercept = [&] {
-      Call call(overload_, *stack, next(keys));
+      GuardedCall call(overload_, *stack, next(keys));
       if (key_ == Key::BackendSelect) return intercept_beneath_autograd(call);
       is_autograd_ ? intercept_above_autograd(call) : intercept_above_vmap(call);
     };

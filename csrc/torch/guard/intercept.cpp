@@ -15,7 +15,7 @@ namespace {
 using Key = c10::DispatchKey;
 
 template <class Predicate>
-bool any_tensor(const Call& call, const Predicate& holds) {
+bool any_tensor(const GuardedCall& call, const Predicate& holds) {
   const auto holds_for = [&](const IValue& value) {
     return value.isTensor() && value.toTensor().defined() && holds(value.toTensor());
   };
@@ -26,7 +26,7 @@ bool any_tensor(const Call& call, const Predicate& holds) {
   });
 }
 
-bool is_capturing(const Call& call) {
+bool is_capturing(const GuardedCall& call) {
   const auto arguments = call.arguments();
   const auto first = std::find_if(arguments.begin(), arguments.end(), std::mem_fn(&IValue::isTensor));
   return first != arguments.end() && first->toTensor().defined() &&
@@ -37,6 +37,11 @@ bool is_unreal(const Tensor& tensor) {
   const bool is_wrapped =
       tensor.key_set().has(Key::FuncTorchGradWrapper) || tensor.key_set().has(Key::FuncTorchBatched);
   return !has_plain_keys(is_wrapped ? interpreter::without_transforms(tensor).key_set() : tensor.key_set());
+}
+
+// The ops inside a composite one would resolve a conjugated or negated view, but report under their own names.
+bool is_unreal_for_composite(const Tensor& tensor) {
+  return is_unreal(tensor) && !has_plain_keys(tensor.key_set() - c10::DispatchKeySet({Key::Conjugate, Key::Negative}));
 }
 
 bool is_traced() {
@@ -54,7 +59,7 @@ bool is_out_of_memory(const c10::Error& error) {
 }
 
 // Stock has the last word on arguments, so where ours are refused the call is left unfinished.
-bool accepts(Step step, Call& call) {
+bool accepts(Step step, GuardedCall& call) {
   try {
     const RunningCall running(call.overload.op.schema(), call.arguments());
     runtime::with_one_wait([&] { step(call); });
@@ -67,12 +72,12 @@ bool accepts(Step step, Call& call) {
   return false;
 }
 
-void run_hidden(Step step, Call& call) {
+void run_hidden(Step step, GuardedCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   accepts(step, call);
 }
 
-bool replace_stock(Call& call) {
+bool replace_stock(GuardedCall& call) {
   const Rule& rule = call.overload.rule;
   if (rule.compute) return accepts(rule.compute, call);
   if (!rule.sanitize) return false;
@@ -80,7 +85,7 @@ bool replace_stock(Call& call) {
   return !call.may_be_bad || accepts(rule.sanitize, call);
 }
 
-void check_and_run(Call& call, bool replaces_stock) {
+void check_and_run(GuardedCall& call, bool replaces_stock) {
   const Intercepting intercepting;
   if (!replaces_stock || !replace_stock(call)) {
     runtime::interception().must_raise = true;  // stock cannot go on past a fault
@@ -95,24 +100,35 @@ void check_and_run(Call& call, bool replaces_stock) {
   }
 }
 
-bool is_exact(Call& call) {
+bool is_exact(GuardedCall& call) {
   const auto is_exact = call.overload.rule.is_exact;
   return is_exact && !call.overload.has_out && !call.overload.is_overridden && is_exact(call);
 }
 
+// What will tell backward which terms were bad, if stock's derivative needs that.
+std::function<Tensor()> note_bad_terms(GuardedCall& call) {
+  const Rule& rule = call.overload.rule;
+  if (const Tensor index = rule.index_of_terms ? rule.index_of_terms(call) : Tensor(); index.defined()) {
+    const SymInt size = size_of(call.tensor(0), c10::maybe_wrap_dim(call[1].toInt(), call.tensor(0).dim()));
+    return [=] { return is_outside(index, size); };
+  }
+  // Selective checkpointing needs both of its runs to make the same calls, whatever the options are.
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(any_tensor(call, is_unreal) ? c10::DispatchKeySet()
+                                                                                : c10::python_ks);
+  if (const Tensor is_bad = rule.bad_terms ? rule.bad_terms(call) : Tensor(); is_bad.defined()) {
+    return [=] { return is_bad; };
+  }
+  return nullptr;
+}
+
 // The entry beneath autograd will check the real tensors.
-void leave_to_stock_autograd(Call& call, const Policy& policy) {
+void leave_to_stock_autograd(GuardedCall& call, const Policy& policy) {
   const Rule& rule = call.overload.rule;
   if (rule.scan_hidden) run_hidden(rule.scan_hidden, call);
   const bool marks = policy.goes_on && !call.overload.is_composite && c10::GradMode::is_enabled();
-  Tensor index;
-  SymInt size = 0;
-  if (marks && rule.index_of_terms) {
-    index = rule.index_of_terms(call);
-    if (index.defined()) size = size_of(call.tensor(0), c10::maybe_wrap_dim(call[1].toInt(), call.tensor(0).dim()));
-  }
+  std::function<Tensor()> is_bad = marks && (rule.index_of_terms || rule.bad_terms) ? note_bad_terms(call) : nullptr;
   call.run_stock();
-  if (marks && !call.arguments().empty()) mark_as_gone_on(call.result(), index, size);
+  if (marks && !call.arguments().empty()) mark_as_gone_on(call.result(), std::move(is_bad));
 }
 
 }  // namespace
@@ -139,21 +155,21 @@ FiniteMode finite_for(const Rule& rule, FiniteMode in_force, bool is_backward) {
   return is_checked ? in_force : FiniteMode::kOff;
 }
 
-void Policy::apply_to(Call& call) const {
+void Policy::apply_to(GuardedCall& call) const {
   call.check.options = options;
   call.check.is_backward = is_backward;
   call.check.is_rerun = is_rerun;
   if (is_rerun) call.check.index_name = {};
 }
 
-void scan(Call& call) {
+void scan(GuardedCall& call) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   run_hidden(call.overload.rule.scan, call);
 }
 
-void intercept_above_autograd(Call& call) {
+void intercept_above_autograd(GuardedCall& call) {
   if (is_traced()) return call.run_stock();
-  const bool are_real = !any_tensor(call, is_unreal);
+  const bool are_real = !any_tensor(call, call.overload.is_composite ? is_unreal_for_composite : is_unreal);
   const Rule& rule = call.overload.rule;
   const Policy policy(rule, are_real && is_capturing(call));
   if (!policy.applies) return call.run_stock();
@@ -168,7 +184,7 @@ void intercept_above_autograd(Call& call) {
   saved_tensors_are_hooked() ? leave_to_stock_autograd(call, policy) : check_and_run(call, true);
 }
 
-void intercept_beneath_autograd(Call& call) {
+void intercept_beneath_autograd(GuardedCall& call) {
   const Policy policy(call.overload.rule, is_capturing(call));
   if (!policy.applies) return call.run_stock();
   policy.apply_to(call);
@@ -179,7 +195,7 @@ void intercept_beneath_autograd(Call& call) {
   check_and_run(call, !call.overload.rule.scans_any_table || !any_tensor(call, is_not_dense));
 }
 
-void intercept_above_vmap(Call& call) {
+void intercept_above_vmap(GuardedCall& call) {
   const Rule& rule = call.overload.rule;
   if (!rule.before_vmap) return intercept_above_autograd(call);
   if (const Policy policy(rule, false); policy.applies && !is_traced() && !any_tensor(call, is_unreal)) {

@@ -17,7 +17,7 @@ struct Policy {
   runtime::Options options;
 
   bool replaces_stock() const { return goes_on || checks_values; }
-  void apply_to(Call& call) const;
+  void apply_to(GuardedCall& call) const;
 };
 
 // Other people's code moves masks and placeholders on purpose, so "auto" checks the values of lookups alone.
@@ -35,11 +35,11 @@ class Intercepting {
 
 // Reports, and waits if a fault is to be raised. No dispatch mode sees it, since a selective checkpoint needs both of
 // its runs to make the same calls.
-void scan(Call& call);
+void scan(GuardedCall& call);
 
 // Each of these finishes the call.
-void intercept_above_autograd(Call& call);
-void intercept_beneath_autograd(Call& call);
-void intercept_above_vmap(Call& call);
+void intercept_above_autograd(GuardedCall& call);
+void intercept_beneath_autograd(GuardedCall& call);
+void intercept_above_vmap(GuardedCall& call);
 
 }  // namespace safeops::guard

@@ -9,27 +9,27 @@
 namespace safeops::guard {
 namespace moves {
 
-torch::jit::Stack first_arguments(const Call& call, size_t count) {
+torch::jit::Stack first_arguments(const GuardedCall& call, size_t count) {
   torch::jit::Stack arguments;
   arguments.reserve(count + 3);
   arguments.insert(arguments.end(), call.arguments().begin(), call.arguments().begin() + count);
   return arguments;
 }
 
-bool is_read_along_dim(Call& call) { return is_read(call.tensor(2), call.tensor(0), call[1].toInt()); }
+bool is_read_along_dim(GuardedCall& call) { return is_read(call.tensor(2), call.tensor(0), call[1].toInt()); }
 
 template <bool kWraps = false>
-void scan_along_dim(Call& call) {
+void scan_along_dim(GuardedCall& call) {
   scan_along(call, "index", call.tensor(2), call.tensor(0), call[1].toInt(), kWraps || call.tensor(0).is_sparse());
 }
 
 // For an op of ours that takes stock's arguments as they are.
-void compute_along_dim(Call& call) {
+void compute_along_dim(GuardedCall& call) {
   if (is_read_along_dim(call)) call.run_own(first_arguments(call, call.arguments().size() - call.overload.has_out));
 }
 
 // Ours takes the source as a tensor or else a scalar.
-void compute_with_source(Call& call) {
+void compute_with_source(GuardedCall& call) {
   if (!is_read_along_dim(call)) return;
   torch::jit::Stack arguments = first_arguments(call, 4);
   arguments.emplace(arguments.end() - !call[3].isTensor());
@@ -37,9 +37,9 @@ void compute_with_source(Call& call) {
   call.run_own(std::move(arguments));
 }
 
-Tensor index_of_scattered(Call& call) { return call.tensor(2); }
+Tensor index_of_scattered(GuardedCall& call) { return call.tensor(2); }
 
-Tensor index_of_slices(Call& call) {
+Tensor index_of_slices(GuardedCall& call) {
   const Tensor& input = call.tensor(0);
   if (input.dim() == 0) return call.tensor(2).squeeze();
   Shape shape(input.dim() - wrap_dim(call[1].toInt(), input), 1);
@@ -47,25 +47,25 @@ Tensor index_of_slices(Call& call) {
   return call.tensor(2).reshape_symint(shape);
 }
 
-void scan_taken_along_dim(Call& call) {
+void scan_taken_along_dim(GuardedCall& call) {
   const Tensor &input = call.tensor(0), &indices = call.tensor(1);
   if (call[2].isInt()) return scan_along(call, "indices", indices, input, call[2].toInt(), true);
   check_range(call, {"indices", indices, input.numel(), 0});
 }
 
 // Stock wraps every index into range before it gathers.
-void scan_before_wrapping(Call& call) {
+void scan_before_wrapping(GuardedCall& call) {
   if (!call.tensor(1).key_set().has_any(c10::python_ks)) scan_taken_along_dim(call);
 }
 
-void scan_flat(Call& call) { check_range(call, {"index", call.tensor(1), call.tensor(0).numel(), 0, true}); }
+void scan_flat(GuardedCall& call) { check_range(call, {"index", call.tensor(1), call.tensor(0).numel(), 0, true}); }
 
-void compute_as_given(Call& call) {
+void compute_as_given(GuardedCall& call) {
   call.run_own(first_arguments(call, call.arguments().size() - call.overload.has_out));
 }
 
 struct Subscripts {
-  explicit Subscripts(Call& call) {
+  explicit Subscripts(GuardedCall& call) {
     int64_t dim = 0;
     bool has_mask = false, has_lone_index = false;
     const c10::ArrayRef<IValue> given = call[1].toListRef();
@@ -93,7 +93,7 @@ struct Subscripts {
   bool are_read = true;
 };
 
-void scan_subscripts(Call& call) {
+void scan_subscripts(GuardedCall& call) {
   const Subscripts found(call);
   if (!found.are_read) return;
   for (const auto& [dim, index] : found.integers) {
@@ -102,7 +102,7 @@ void scan_subscripts(Call& call) {
 }
 
 // Ours takes the tensors, and one bit for each slice.
-torch::jit::Stack subscripted(Call& call) {
+torch::jit::Stack subscripted(GuardedCall& call) {
   c10::List<Tensor> tensors;
   int64_t slices = 0, at = 0;
   for (const IValue& value : call[1].toListRef()) {
@@ -113,17 +113,17 @@ torch::jit::Stack subscripted(Call& call) {
   return {call[0], std::move(tensors), slices};
 }
 
-bool has_work(Call& call) {
+bool has_work(GuardedCall& call) {
   const Subscripts found(call);
   return found.integers.empty() ? call.check.checks_values() : found.are_read;
 }
 
-void compute_index(Call& call) {
+void compute_index(GuardedCall& call) {
   if (has_work(call)) call.run_own(subscripted(call));
 }
 
 // Stock's result follows the strides of its operands, even along a dimension of size 1.
-bool is_index_exact(Call& call) {
+bool is_index_exact(GuardedCall& call) {
   const auto is_packed = [](const Tensor& tensor) {
     return tensor.is_contiguous() && std::ranges::all_of(tensor.sizes(), [](int64_t size) { return size > 1; });
   };
@@ -132,7 +132,7 @@ bool is_index_exact(Call& call) {
          has_index_dtype(given[0].toTensor()) && is_packed(given[0].toTensor()) && is_packed(call.tensor(0));
 }
 
-void compute_index_put(Call& call) {
+void compute_index_put(GuardedCall& call) {
   // Stock makes a tensor of the scalar in `x[i] = -inf`, and a scalar is no fault.
   if (call.tensor(2).dim() == 0 && !call.tensor(2).requires_grad() && !call[3].toBool()) {
     call.check.options.finite = FiniteMode::kOff;
@@ -143,7 +143,7 @@ void compute_index_put(Call& call) {
   call.run_own(std::move(arguments));
 }
 
-void compute_sparse_gradient(Call& call) {
+void compute_sparse_gradient(GuardedCall& call) {
   const Tensor& input = call.tensor(0);
   if (!is_read_along_dim(call)) return;
   scan_along_dim(call);
@@ -157,7 +157,8 @@ const bool kAdded = add_rules({
      .scan = scan_along_dim,
      .compute = compute_along_dim,
      .is_exact = always,
-     .scan_hidden = [](Call& call) { scan_sharded(call, "index", call.tensor(2), call.tensor(0), call[1].toInt()); },
+     .scan_hidden =
+         [](GuardedCall& call) { scan_sharded(call, "index", call.tensor(2), call.tensor(0), call[1].toInt()); },
      .is_checked_by_stock = true},
     {.op = "gather",
      .aten_ops = {"_gather_sparse_backward"},
@@ -245,12 +246,13 @@ bool is_read(const Tensor& index, const Tensor& table, int64_t dim) {
   return !is_empty(index) && (!is_empty(table) || size_of(table, wrap_dim(dim, table)) == 0);
 }
 
-void scan_along(Call& call, const Text& name, const Tensor& index, const Tensor& table, int64_t dim, bool wraps) {
+void scan_along(GuardedCall& call, const Text& name, const Tensor& index, const Tensor& table, int64_t dim,
+                bool wraps) {
   dim = wrap_dim(dim, table);
   if (is_read(index, table, dim)) check_range(call, {name, index, size_of(table, dim).expect_int(), dim, wraps});
 }
 
-void scan_sharded(Call& call, const Text& name, const Tensor& index, const Tensor& table, int64_t dim) {
+void scan_sharded(GuardedCall& call, const Text& name, const Tensor& index, const Tensor& table, int64_t dim) {
   if (!table.key_set().has_any(c10::python_ks)) return;
   const Tensor local = interpreter::index_into_shards(index, table, wrap_dim(dim, table));
   if (local.defined()) scan_along(call, name, local, table, dim);

@@ -7,19 +7,19 @@
 
 namespace safeops::guard::pivots {
 
-bool are_read(Call& call) {
+bool are_read(GuardedCall& call) {
   const bool is_solved_for_nothing = call["B"].isTensor() && is_empty(call.tensor("B"));
   return !is_empty(call.tensor(0)) && !is_empty(call.tensor(1)) && !is_solved_for_nothing &&
          call["unpack_pivots"].toOptional<bool>().value_or(true);
 }
 
-void scan_pivots(Call& call) {
+void scan_pivots(GuardedCall& call) {
   if (!are_read(call)) return;
   check_range(call, {.name = "pivots", .index = call.tensor(1), .size = call.tensor(0).size(-2), .low = 1});
 }
 
 // A bad pivot swaps no rows.
-void swap_nothing(Call& call) {
+void swap_nothing(GuardedCall& call) {
   if (!are_read(call)) return;
   const Tensor given = call.tensor(1);
   call[1] = at::where(is_outside(given - 1, call.tensor(0).sym_size(-2)),

@@ -9,12 +9,12 @@ namespace safeops::guard::pooling {
 
 SymInt product(ShapeRef sizes) { return std::accumulate(sizes.begin(), sizes.end(), SymInt(1), std::multiplies()); }
 
-void scan_unpooled(Call& call) {
+void scan_unpooled(GuardedCall& call) {
   check_range(call, {"indices", call.tensor(1), product(call[2].toSymIntVector()).expect_int()});
 }
 
 // A bad position writes nothing: it goes to one more row, which is then cut off.
-void unpool_with_a_spare_row(Call& call) {
+void unpool_with_a_spare_row(GuardedCall& call) {
   const std::vector<SymInt> shape = call[2].toSymIntVector();
   TORCH_CHECK(shape.size() == 2 || shape.size() == 3, "output_size must have two or three elements");
   std::vector<SymInt> larger = shape;
@@ -31,15 +31,15 @@ void unpool_with_a_spare_row(Call& call) {
 // `kLow` is -1 where stock takes that for a window with no maximum. A bad position passes no gradient on.
 template <size_t kDims, int64_t kLow = 0>
 Rule backward_rule(Text op, const char* aten_op) {
-  static constexpr auto plane = [](Call& call) {
+  static constexpr auto plane = [](GuardedCall& call) {
     const ShapeRef sizes = call.tensor("self").sym_sizes();
     return product(sizes.slice(sizes.size() - std::min(kDims, sizes.size())));
   };
-  const Step scan = [](Call& call) {
+  const Step scan = [](GuardedCall& call) {
     const int64_t size = plane(call).expect_int() - kLow;
     check_range(call, {.name = "indices", .index = call.tensor("indices"), .size = size, .low = kLow});
   };
-  const Step sanitize = [](Call& call) {
+  const Step sanitize = [](GuardedCall& call) {
     const Tensor is_bad = is_outside(call.tensor("indices"), plane(call));
     call["indices"] = call.tensor("indices").masked_fill(is_bad, 0);
     call["grad_output"] = call.tensor("grad_output").masked_fill(is_bad, 0);
@@ -50,12 +50,12 @@ Rule backward_rule(Text op, const char* aten_op) {
 // A sample should be in [0, 1], but only its fraction matters, so stock copes with any that leaves room for one.
 Tensor is_unusable(const Tensor& samples) { return ~(samples.abs() <= 1024); }
 
-void scan_samples(Call& call) {
+void scan_samples(GuardedCall& call) {
   const Tensor& samples = call.tensor("random_samples");
   check_where(call, "_random_samples", is_unusable(samples), samples, "outside [0, 1]");
 }
 
-void zero_bad_samples(Call& call) {
+void zero_bad_samples(GuardedCall& call) {
   const Tensor samples = call.tensor("random_samples");
   call["random_samples"] = samples.masked_fill(is_unusable(samples), 0);
 }

@@ -9,21 +9,21 @@
 
 namespace safeops::guard::segments {
 
-void scan_repeats(Call& call) {
+void scan_repeats(GuardedCall& call) {
   if (call.tensor(0).dim() != 1) return;
   check_lengths(call, "repeats", call.tensor(0), call[1].toOptional<int64_t>(), "output_size");
 }
 
 // A negative count is 0. The result is cut off at `output_size`, or filled up to it with the last element.
-void fit_repeats(Call& call) {
+void fit_repeats(GuardedCall& call) {
   const Tensor repeats = call.tensor(0);
   if (is_empty(repeats)) return;
   call[0] = call[1].isNone() ? repeats.clamp_min(0) : sanitized_lengths(repeats, call[1].toSymInt(), true);
 }
 
-SymInt reduced_size(Call& call) { return call.tensor("data").sym_size(call["axis"].toInt()); }
+SymInt reduced_size(GuardedCall& call) { return call.tensor("data").sym_size(call["axis"].toInt()); }
 
-void scan_segments(Call& call) {
+void scan_segments(GuardedCall& call) {
   const int64_t size = reduced_size(call).expect_int();
   if (call.tensor("offsets").defined()) return check_offsets(call, "offsets", call.tensor("offsets"), size);
   if (!call.tensor("lengths").defined()) return;
@@ -32,7 +32,7 @@ void scan_segments(Call& call) {
 }
 
 // A segment ends where the data does, and one that would end before it starts is empty.
-void fit_segments(Call& call) {
+void fit_segments(GuardedCall& call) {
   if (call.tensor("offsets").defined()) {
     call["offsets"] = sanitized_offsets(call.tensor("offsets"), reduced_size(call));
   } else if (call.tensor("lengths").defined()) {
@@ -42,7 +42,7 @@ void fit_segments(Call& call) {
 }
 
 // The groups divide the one dimension that is not batched.
-SymInt grouped_size(Call& call) {
+SymInt grouped_size(GuardedCall& call) {
   const Tensor &first = call.tensor(0), &second = call.tensor(1);
   if (first.dim() != 2) return second.sym_size(-1);
   if (second.dim() != 2) return first.sym_size(0);
@@ -51,7 +51,7 @@ SymInt grouped_size(Call& call) {
 
 // What each offset but the last must be a multiple of. Stock's CUTLASS kernels need every group to start on 16 bytes,
 // which it does by itself unless the offsets divide a contiguous dimension.
-int64_t group_alignment(Call& call) {
+int64_t group_alignment(GuardedCall& call) {
   const Tensor &first = call.tensor(0), &second = call.tensor(1);
   const int architecture = runtime::architecture(kernels::device_number(first));
   const bool is_scaled = call["scale_a"].isTensor() || call["scale_a"].isList();
@@ -73,7 +73,7 @@ Tensor misalignment(const Tensor& offsets, int64_t alignment) {
   return excess;
 }
 
-void scan_groups(Call& call) {
+void scan_groups(GuardedCall& call) {
   const Tensor& offsets = call.tensor("offs");
   if (!offsets.defined()) return;
   const int64_t size = grouped_size(call).expect_int(), alignment = group_alignment(call);
@@ -84,7 +84,7 @@ void scan_groups(Call& call) {
 }
 
 // An offset that is not aligned is rounded down.
-void fit_groups(Call& call) {
+void fit_groups(GuardedCall& call) {
   if (!call.tensor("offs").defined()) return;
   const Tensor offsets = sanitized_offsets(call.tensor("offs"), grouped_size(call));
   const int64_t alignment = group_alignment(call);
@@ -92,23 +92,23 @@ void fit_groups(Call& call) {
 }
 
 // Both ops take the tensor that the mask broadcasts with, and then the mask.
-Tensor whole_mask(Call& call) {
+Tensor whole_mask(GuardedCall& call) {
   TORCH_CHECK(call.tensor(1).scalar_type() == at::kBool, "masked_scatter(): the mask must be boolean");
   return broadcast(call.tensor(1), at::infer_size_symdimvector(call.tensor(0).sym_sizes(), call.tensor(1).sym_sizes()));
 }
 
-SymInt source_size(Call& call) {
+SymInt source_size(GuardedCall& call) {
   if (call[2].isTensor()) return call.tensor(2).sym_numel();
   SymInt size = 1;
   for (const SymInt& each : call[2].toSymIntVector()) size *= each;
   return size;
 }
 
-Tensor past_the_source(Call& call, const Tensor& mask) {
+Tensor past_the_source(GuardedCall& call, const Tensor& mask) {
   return mask & (mask.reshape(-1).cumsum(0) > source_size(call)).view_symint(mask.sym_sizes());
 }
 
-void scan_mask(Call& call) {
+void scan_mask(GuardedCall& call) {
   const Tensor mask = whole_mask(call);
   const int64_t available = source_size(call).expect_int();
   if (mask.numel() <= available || (is_on_host(mask) && mask.count_nonzero().item<int64_t>() <= available)) return;
@@ -117,7 +117,7 @@ void scan_mask(Call& call) {
 }
 
 // The mask ends where the source does.
-void fit_mask(Call& call) {
+void fit_mask(GuardedCall& call) {
   const Tensor mask = whole_mask(call);
   call[1] = mask & ~past_the_source(call, mask);
 }

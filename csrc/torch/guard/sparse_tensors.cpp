@@ -3,7 +3,9 @@
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "torch/guard/checks.h"
 
@@ -26,14 +28,14 @@ struct Compressed {
 
 Tensor is_step(const Tensor& offsets, int64_t step) { return at::arange(offsets.size(-1), offsets.options()) == step; }
 
-void check_compressed(Call& call, const Text& offsets_name, const Tensor& offsets, const Text& indices_name,
+void check_compressed(GuardedCall& call, const Text& offsets_name, const Tensor& offsets, const Text& indices_name,
                       const Tensor& indices, int64_t size, std::optional<int64_t> dim) {
   check_offsets(call, offsets_name, offsets, indices.size(-1));
   check_range(call, {indices_name, indices, size, dim});
 }
 
 template <class Visit>
-void for_each_sparse(Call& call, const Visit& visit) {
+void for_each_sparse(GuardedCall& call, const Visit& visit) {
   const auto& declared = call.overload.op.schema().arguments();
   for (int at = 0; at < std::ssize(declared); ++at) {
     const Tensor tensor = call.tensor(at);
@@ -42,7 +44,7 @@ void for_each_sparse(Call& call, const Visit& visit) {
   }
 }
 
-void scan_operands(Call& call) {
+void scan_operands(GuardedCall& call) {
   for_each_sparse(call, [&](int, const Tensor& tensor, const std::string& name) {
     for (int64_t dim = 0; tensor.is_sparse() && dim < tensor.sparse_dim(); ++dim) {
       check_range(call,
@@ -84,14 +86,29 @@ Tensor sanitized_compressed(const Tensor& tensor) {
                                               tensor.sizes(), tensor.options());
 }
 
+// Sanitizing can put several elements in one place. Other ops add those up, but a conversion to blocks keeps only
+// one, so each gets their sum.
+Tensor with_sums_at_shared_places(const Tensor& tensor) {
+  const Compressed parts(tensor);
+  if (parts.offsets.dim() != 1 || tensor.layout() == at::kSparseBsr || tensor.layout() == at::kSparseBsc) return tensor;
+  const Tensor elements = at::arange(parts.indices.size(0), parts.offsets.options());
+  const Tensor lines = at::searchsorted(parts.offsets.contiguous(), elements, false, /*right=*/true);
+  const Tensor places = lines * parts.size + parts.indices;
+  const Tensor groups = at::searchsorted(std::get<0>(places.sort()), places);
+  const Tensor sums = at::zeros_like(tensor.values()).index_add_(0, groups, tensor.values());
+  return at::_sparse_compressed_tensor_unsafe(parts.offsets, parts.indices, sums.index_select(0, groups),
+                                              tensor.sizes(), tensor.options());
+}
+
 // An element with a bad index counts as 0.
-void drop_bad_elements(Call& call) {
+void drop_bad_elements(GuardedCall& call) {
   for_each_sparse(call, [&](int at, const Tensor& tensor, const std::string&) {
     call[at] = tensor.is_sparse() ? sanitized_coordinates(tensor) : sanitized_compressed(tensor);
+    if (!tensor.is_sparse() && !call["blocksize"].isNone()) call[at] = with_sums_at_shared_places(call.tensor(at));
   });
 }
 
-void scan_invariants(Call& call) {
+void scan_invariants(GuardedCall& call) {
   const bool by_rows = call[0].toBool();
   const Tensor &offsets = call.tensor(1), &indices = call.tensor(2);
   const Text offsets_name = by_rows ? Text("crow_indices") : Text("ccol_indices");
@@ -135,7 +152,7 @@ const bool kAdded = add_rules({
     {.op = "sparse_compressed_tensor",
      .aten_ops = {"_validate_compressed_sparse_indices"},
      .scan = scan_invariants,
-     .sanitize = [](Call& call) { call.finish({}); },
+     .sanitize = [](GuardedCall& call) { call.finish({}); },
      .is_checked_by_stock = true},
 });
 

@@ -15,19 +15,18 @@ class GoneOn final : public torch::autograd::FunctionPostHook {
  public:
   using Variables = torch::autograd::variable_list;
 
-  GoneOn(at::Tensor index, c10::SymInt size) : index_(std::move(index)), size_(std::move(size)) { ++live_marks; }
+  explicit GoneOn(std::function<at::Tensor()> is_bad) : is_bad_(std::move(is_bad)) { ++live_marks; }
   ~GoneOn() override { --live_marks; }
 
   Variables operator()(const Variables& gradients, const Variables&) override {
-    if (!index_.defined() || gradients.size() < 2 || !gradients[1].defined()) return gradients;
-    return {gradients[0], gradients[1].masked_fill(ops::is_outside(index_, size_), 0)};
+    if (!is_bad_ || gradients.size() < 2 || !gradients[1].defined()) return gradients;
+    return {gradients[0], gradients[1].masked_fill(is_bad_(), 0)};
   }
 
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
 
  private:
-  at::Tensor index_;
-  c10::SymInt size_;
+  std::function<at::Tensor()> is_bad_;
 };
 
 bool is_in_marked_node() {
@@ -51,10 +50,10 @@ bool is_recomputing() {
   return c10::GradMode::is_enabled() && (saved_tensors_are_hooked() || is_in_node("CheckpointFunctionBackward"));
 }
 
-void mark_as_gone_on(const at::Tensor& result, const at::Tensor& index, const c10::SymInt& size) {
+void mark_as_gone_on(const at::Tensor& result, std::function<at::Tensor()> is_bad) {
   // A write to a view is recorded on its base.
   if (const auto& node = (result.is_view() ? result._base() : result).grad_fn()) {
-    node->add_post_hook(std::make_unique<GoneOn>(index, size));
+    node->add_post_hook(std::make_unique<GoneOn>(std::move(is_bad)));
   }
 }
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 
 #include "runtime/scopes.h"
 #include "torch/indexing.h"
@@ -38,8 +39,8 @@ bool saved_tensors_are_hooked();
 // In backward, whether a checkpoint is running a part of the forward pass again.
 bool is_recomputing();
 
-// If `index` is defined, the gradient of the second input becomes 0 wherever it is outside [0, size).
-void mark_as_gone_on(const at::Tensor& result, const at::Tensor& index, const c10::SymInt& size);
+// If there is an `is_bad`, the gradient of the second input becomes 0 wherever that says.
+void mark_as_gone_on(const at::Tensor& result, std::function<at::Tensor()> is_bad);
 
 enum class Rerun { kNo, kDerivative, kRecomputation };
 // Whether this thread is working on arguments that a forward call checked, and may have survived.

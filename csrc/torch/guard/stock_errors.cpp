@@ -25,7 +25,7 @@ void try_stock(const Overload& overload, torch::jit::Stack arguments, c10::Dispa
     const c10::AliasInfo* const alias = overload.op.schema().arguments()[i].alias_info();
     if (alias && alias->isWrite() && arguments[i].isTensor()) arguments[i] = arguments[i].toTensor().clone();
   }
-  Call(overload, arguments, next).run_stock();
+  GuardedCall(overload, arguments, next).run_stock();
 }
 
 }  // namespace

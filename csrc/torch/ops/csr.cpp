@@ -3,7 +3,6 @@
 // Floats along dimension 0 are bags of consecutive rows: a thread owns a segment, so there are no atomics, and results
 // repeat bit for bit. Anything else has its pointer turned into an index.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
 
 #include "torch/allocation.h"
 #include "torch/bag_kernels.h"
@@ -23,15 +22,15 @@ Tensor repeated(const Tensor& src, const Tensor& indptr, const SymInt& length, c
 
 SymInt segment_count(const Tensor& indptr) { return (indptr.sym_size(-1) - 1).max(0); }
 
-// With `places`, each extreme's place is put there too.
+// With `args`, each extreme's position is put there too.
 Tensor reduced(const Tensor& src, const Tensor& indptr, BagMode mode, const CheckConfig& check,
-               Tensor* places = nullptr) {
+               Tensor* args = nullptr) {
   require(src.dim() > 0 && indptr.dim() == 1, "segments lie along dimension 0");
   at::DimVector shape(src.sizes());
   shape[0] = segment_count(indptr).expect_int();
   const Tensor out = empty(src, shape);
-  if (places) *places = empty(src, shape, at::kLong);
-  kernels::reduce_segments(out, places ? *places : Tensor(), src, indptr, mode, check);
+  if (args) *args = empty(src, shape, at::kLong);
+  kernels::reduce_segments(out, args ? *args : Tensor(), src, indptr, mode, check);
   return out;
 }
 
@@ -137,23 +136,23 @@ struct Segmented {
   int64_t dim;
 };
 
-std::tuple<Tensor, Tensor> reduce(const Segmented& call, BagMode mode, bool wants_places) {
+std::tuple<Tensor, Tensor> reduce(const Segmented& call, BagMode mode, bool wants_args) {
   const auto& [src, indptr, out, check, dim] = call;
   call.require_out(segment_count(indptr));
   const bool is_extreme = mode == BagMode::kMax || mode == BagMode::kMin;
-  Tensor result, places;
+  Tensor result, args;
   if (call.are_bags() && !is_extreme) {
     result = sums_of(src, indptr, mode, check);
   } else if (call.are_bags() && can_be_fused({src, indptr})) {
-    result = reduced(without_derivative(src), indptr, mode, check, wants_places || need_grad(src) ? &places : nullptr);
-    if (need_grad(src)) result = linear::as_gathered(result, src, places, true, {}, check.silent());
+    result = reduced(without_derivative(src), indptr, mode, check, wants_args || need_grad(src) ? &args : nullptr);
+    if (need_grad(src)) result = linear::as_gathered(result, src, args, true, {}, check.silent());
   } else {
     const Groups groups(src, call.numbers(src.sym_size(dim)), dim, {}, segment_count(indptr), check.named({}, "src"));
-    if (!is_extreme) return {call.finish(mode == BagMode::kMean ? groups.mean(src, {}) : groups.sum(src)), places};
-    std::tie(result, places) = groups.extreme_of_segments(
-        src, mode == BagMode::kMax ? ScatterAction::kMax : ScatterAction::kMin, wants_places);
+    if (!is_extreme) return {call.finish(mode == BagMode::kMean ? groups.mean(src, {}) : groups.sum(src)), args};
+    std::tie(result, args) =
+        groups.extreme_of_segments(src, mode == BagMode::kMax ? ScatterAction::kMax : ScatterAction::kMin, wants_args);
   }
-  return {call.finish(result), places};
+  return {call.finish(result), args};
 }
 
 Tensor segment(const CheckConfig& check, const Tensor& src, const Tensor& indptr, std::string_view name,
@@ -192,7 +191,7 @@ Tensor gather(const CheckConfig& check, const Tensor& src, const Tensor& indptr,
   const Tensor result = linear::gather(src, numbers, {dim, dim}, check.named({}, "src"));
   if (!out.defined()) return result;
   while (numbers.dim() < src.dim()) numbers = numbers.unsqueeze(-1);
-  return call.finish(at::where(numbers < 0, out, result));  // a row in no segment keeps what it held
+  return call.finish(where_any_dtype(numbers < 0, out, result));  // a row in no segment keeps what it held
 }
 
 const bool kDefined[] = {

@@ -1,5 +1,7 @@
 #include "torch/ops/destination.h"
 
+#include <ATen/ops/where.h>
+
 #include <c10/core/InferenceMode.h>
 
 #include "torch/allocation.h"
@@ -22,6 +24,13 @@ std::pair<int64_t, int64_t> bytes_in_storage(const Tensor& tensor) {
 bool is_writable_by_kernel(at::TensorList tensors) {
   return are_plain(tensors) && !have_tangents(tensors) &&
          (!tensors[0].is_inference() || c10::InferenceMode::is_enabled());
+}
+
+Tensor where_any_dtype(const Tensor& mask, const Tensor& chosen, const Tensor& other) {
+  const at::ScalarType dtype = other.scalar_type();
+  if (!c10::isBarebonesUnsignedType(dtype)) return at::where(mask, chosen, other);
+  const at::ScalarType as_signed = dtype == at::kUInt16 ? at::kShort : dtype == at::kUInt32 ? at::kInt : at::kLong;
+  return at::where(mask, chosen.view(as_signed), other.view(as_signed)).view(dtype);
 }
 
 bool refuse_overlap(const CheckConfig& check, const Tensor& destination, at::TensorList inputs) {

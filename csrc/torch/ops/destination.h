@@ -29,4 +29,7 @@ Tensor overwrite(const CheckConfig& check, const Tensor& destination, const Tens
 // `tensor`, copied if it shares the destination's storage. What was expanded stays so.
 Tensor apart_from(const Tensor& destination, const Tensor& tensor);
 
+// at::where for two tensors of one dtype. That of torch 2.11 lacks the wide unsigned ones, so they go as signed.
+Tensor where_any_dtype(const Tensor& mask, const Tensor& chosen, const Tensor& other);
+
 }  // namespace safeops::ops

@@ -4,10 +4,10 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/where.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/linear.h"
 #include "torch/ops/means.h"
-#include "torch/ops/reductions.h"
 #include "torch/ops/update.h"
 #include "torch/registration.h"
 #include "torch/spec.h"
@@ -64,7 +64,7 @@ int64_t padding_row(std::optional<int64_t> padding_idx, const Tensor& weight, vo
 void renorm_(const Tensor& weight, const Tensor& ids, double max_norm, double norm_type, const CheckConfig& check) {
   const Tensor table = weight.detach();
   Tensor rows = linear::gather(table, ids, kRows, check);
-  if (rows.is_floating_point()) rows = reductions::at_least_float32(rows);
+  if (rows.is_floating_point()) rows = at_least_float32(rows);
   const Tensor norms = at::linalg_vector_norm(rows, norm_type, at::IntArrayRef{-1}, true);
   const Tensor shrunk = (rows * ((norms + 1e-7).reciprocal() * max_norm)).to(table.scalar_type());
   // A repeated id writes the same row again. The rest get an index that writes nothing.
@@ -80,7 +80,7 @@ Tensor table_gradient(const Tensor& grad, const Tensor& ids, ShapeRef shape, boo
   const Tensor counts = means::term_counts(ids, shape, indexing, check);
   const Tensor frequencies = linear::gather(counts, ids, indexing, check.silent());
   // Divided in float16, the terms of a frequent row would underflow.
-  const Tensor scaled = means::divided(reductions::at_least_float32(grad), frequencies, check);
+  const Tensor scaled = means::divided(at_least_float32(grad), frequencies, check);
   return linear::accumulate(scaled, ids, shape, ScatterAction::kOrderedSum, indexing, check).to(grad.scalar_type());
 }
 

@@ -69,9 +69,7 @@ struct Bagged {
   // With scratch for each id, but not for each element of its row.
   Tensor gradient_of_table(const Tensor& grad, ShapeRef shape, bool by_frequency, const CheckConfig& check) const {
     // In float16, the sum for a frequent row could overflow before it is divided.
-    const auto widened = [&](const Tensor& tensor) {
-      return by_frequency ? reductions::at_least_float32(tensor) : tensor;
-    };
+    const auto widened = [&](const Tensor& tensor) { return by_frequency ? at_least_float32(tensor) : tensor; };
     const Tensor terms = widened(grad).contiguous(), sums = zeros(terms, C10_AS_INTARRAYREF_SLOW(shape));
     kernels::add_shared_rows(sums, ids.contiguous(), terms, bags, is_scaled ? widened(scales).contiguous() : Tensor(),
                              check);
@@ -87,9 +85,9 @@ struct Bagged {
   Tensor bags;
 };
 
-// With `places`, each maximum's row is put there too.
+// With `args`, each maximum's row is put there too.
 Tensor reduced(Tensor table, const Tensor& ids, const Tensor& offsets, const Tensor& scales, BagMode mode,
-               bool include_last_offset, int64_t padding_row, const CheckConfig& check, Tensor* places = nullptr) {
+               bool include_last_offset, int64_t padding_row, const CheckConfig& check, Tensor* args = nullptr) {
   require(table.dim() == 2, "the table has the wrong rank");
   const int64_t width = table.size(1), count = offsets.numel() - include_last_offset;
   if (width == 0) {  // the kernel checks as it goes along a row, so it needs one
@@ -98,8 +96,8 @@ Tensor reduced(Tensor table, const Tensor& ids, const Tensor& offsets, const Ten
     table = copy_of(table);
   }
   const Tensor out = empty(table, {count, table.size(1)});
-  if (places) *places = empty(table, {count, width}, at::kLong);
-  kernels::reduce_bags(out, places && width > 0 ? *places : Tensor(), table, ids, offsets.contiguous(),
+  if (args) *args = empty(table, {count, width}, at::kLong);
+  kernels::reduce_bags(out, args && width > 0 ? *args : Tensor(), table, ids, offsets.contiguous(),
                        scales.defined() ? scales.contiguous() : scales, mode, padding_row, check);
   return width > 0 ? out : empty(table, {count, 0});
 }
@@ -165,9 +163,9 @@ Tensor as_a_gather(const Tensor& maxima, const Tensor& table, Tensor ids, const 
   const Tensor bags =
       bag_numbers(ids, offsets.to(table.device()), include_last_offset, table.sym_size(0), indexing, silent);
   const Tensor terms = linear::gather(table.detach(), ids, kRows, silent);
-  const Tensor places = reductions::first_winners(terms, bags, maxima, kRows, silent);
+  const Tensor args = reductions::first_winners(terms, bags, maxima, kRows, silent);
   const Tensor rows =
-      linear::gather(at::cat({ids.to(at::kLong), constant(-1, {1}, ids, at::kLong)}), places, kRows, silent);
+      linear::gather(at::cat({ids.to(at::kLong), constant(-1, {1}, ids, at::kLong)}), args, kRows, silent);
   return at::where(maxima.isnan(), maxima, linear::gather(table, rows, {}, silent));
 }
 

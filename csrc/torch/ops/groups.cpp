@@ -51,7 +51,7 @@ Groups::Groups(const Tensor& src, const Tensor& index, int64_t dim, const Tensor
   indexing_.dim = dim = wrap_dim(dim, src);
   require_index_dtype(check, {"index", index});
   // Before a copy of it is made.
-  require(src.sym_numel().maybe_as_int() <= kMaxPositions, "an op can walk at most 2^40 elements");
+  require(src.sym_numel().maybe_as_int() <= kMaxPositions, "an op can visit at most 2^40 elements");
 
   // A vector lies along `dim`. Any other index gains dimensions at its end.
   const int64_t before = index.dim() == 1 ? dim : 0;
@@ -115,57 +115,55 @@ Tensor Groups::limit(const Tensor& src, ScatterAction action, const Tensor& star
   return apply_update(base, update(without_derivative(src), action));
 }
 
-// A group that never gets past where it started keeps `out`, or else 0, and has no place.
+// A group that never gets past where it started keeps `out`, or else 0, and has no position.
 std::tuple<Tensor, Tensor> Groups::extreme(const Tensor& src, ScatterAction action, const Tensor& out,
-                                           bool wants_places) const {
+                                           bool wants_args) const {
   if (!out.defined()) {
     const bool is_fused = can_be_fused({src, index_}) && is_real_float(kernels::dtype_of(src));
-    return is_fused ? extreme_in_one_pass(src, action, wants_places) : extreme_in_steps(src, action, {}, wants_places);
+    return is_fused ? extreme_in_one_pass(src, action, wants_args) : extreme_in_steps(src, action, {}, wants_args);
   }
   if (!are_untracked({out, src, index_})) {
-    const auto [result, places] = extreme_in_steps(src, action, out, wants_places);
-    return {overwrite(check_, out, result, src), places};
+    const auto [result, args] = extreme_in_steps(src, action, out, wants_args);
+    refuse_overlap(check_, out, src);
+    return {write_back_named(out, result, update(src, action)), args};
   }
-  if (!wants_places) return {apply_in_place(out, update(src, action)), {}};
-  const Tensor places = std::get<1>(extreme_in_steps(src, action, out, true));
-  return {apply_in_place(out, with(check_.silent()).update(src, action)), places};
+  if (!wants_args) return {apply_in_place(out, update(src, action)), {}};
+  const Tensor args = std::get<1>(extreme_in_steps(src, action, out, true));
+  return {apply_in_place(out, with(check_.silent()).update(src, action)), args};
 }
 
-std::tuple<Tensor, Tensor> Groups::extreme_of_segments(const Tensor& src, ScatterAction action,
-                                                       bool wants_places) const {
-  return extreme_in_steps(src, action, {}, wants_places, ~means::is_reached(index_, shape_, indexing_, check_));
+std::tuple<Tensor, Tensor> Groups::extreme_of_segments(const Tensor& src, ScatterAction action, bool wants_args) const {
+  return extreme_in_steps(src, action, {}, wants_args, ~means::is_reached(index_, shape_, indexing_, check_));
 }
 
-std::tuple<Tensor, Tensor> Groups::extreme_in_one_pass(const Tensor& src, ScatterAction action,
-                                                       bool wants_places) const {
+std::tuple<Tensor, Tensor> Groups::extreme_in_one_pass(const Tensor& src, ScatterAction action, bool wants_args) const {
   const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(shape_);
   const bool is_tracked = need_grad(src), is_max = action == ScatterAction::kMax;
   const Tensor result = full(src, shape, reductions::identity(action, src));
-  const Tensor places = wants_places || is_tracked ? full(src, shape, src.size(indexing_.dim), at::kLong) : Tensor();
+  const Tensor args = wants_args || is_tracked ? full(src, shape, src.size(indexing_.dim), at::kLong) : Tensor();
   const Tensor terms = without_derivative(src);
-  kernels::scatter(result, places.defined() ? terms.contiguous() : terms, index_, action, indexing_, check_,
-                   {.places = places});
+  kernels::scatter(result, args.defined() ? terms.contiguous() : terms, index_, action, indexing_, check_,
+                   {.args = args});
   result.nan_to_num_(NAN, is_max ? INFINITY : 0, is_max ? 0 : -INFINITY);
-  return {is_tracked ? linear::as_gathered(result, src, places, true, {indexing_.dim}, check_.silent()) : result,
-          places};
+  return {is_tracked ? linear::as_gathered(result, src, args, true, {indexing_.dim}, check_.silent()) : result, args};
 }
 
 std::tuple<Tensor, Tensor> Groups::extreme_in_steps(const Tensor& src, ScatterAction action, const Tensor& start,
-                                                    bool wants_places, Tensor is_unmoved) const {
+                                                    bool wants_args, Tensor is_unmoved) const {
   const Tensor limits = limit(src, action, start);
   if (!is_unmoved.defined())
     is_unmoved = start.defined() ? limits == start : limits == reductions::identity(action, src);
   const bool is_tracked = !are_untracked(src);
-  Tensor result = limits, places;
-  if (wants_places || is_tracked) {
-    places = reductions::first_winners(without_derivative(src), index_, limits, indexing_, check_)
-                 .masked_fill(is_unmoved, src.sym_size(indexing_.dim));
+  Tensor result = limits, args;
+  if (wants_args || is_tracked) {
+    args = reductions::first_winners(without_derivative(src), index_, limits, indexing_, check_)
+               .masked_fill(is_unmoved, src.sym_size(indexing_.dim));
   }
   if (is_tracked) {
-    const Tensor chosen = linear::gather(src, places, {indexing_.dim}, check_.silent());
+    const Tensor chosen = linear::gather(src, args, {indexing_.dim}, check_.silent());
     result = at::where(limits.isnan(), limits, chosen);  // nothing equals a NaN
   }
-  return {start.defined() ? at::where(is_unmoved, start, result) : result.masked_fill(is_unmoved, 0), places};
+  return {start.defined() ? at::where(is_unmoved, start, result) : result.masked_fill(is_unmoved, 0), args};
 }
 
 std::pair<Tensor, Tensor> Groups::centred(const Tensor& src, const Tensor& counts) const {

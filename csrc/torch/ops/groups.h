@@ -20,10 +20,10 @@ class Groups {
   Tensor counts() const;
   // Each group's extreme, and where along `dim` it first is. The gradient goes there alone.
   std::tuple<Tensor, Tensor> extreme(const Tensor& src, ScatterAction action, const Tensor& out,
-                                     bool wants_places = true) const;
+                                     bool wants_args = true) const;
 
   // The same, but only a group with no term at all counts as empty.
-  std::tuple<Tensor, Tensor> extreme_of_segments(const Tensor& src, ScatterAction action, bool wants_places) const;
+  std::tuple<Tensor, Tensor> extreme_of_segments(const Tensor& src, ScatterAction action, bool wants_args) const;
 
   // Each element of float32 or float64 less the mean of its group, or 0 if its index is bad; and those means.
   std::pair<Tensor, Tensor> centred(const Tensor& src, const Tensor& counts) const;
@@ -34,9 +34,9 @@ class Groups {
   Update update(const Tensor& src, ScatterAction action) const { return {index_, src, action, indexing_, check_}; }
   // The largest or smallest of each group and of `start`, with no gradient.
   Tensor limit(const Tensor& src, ScatterAction action, const Tensor& start = {}) const;
-  std::tuple<Tensor, Tensor> extreme_in_one_pass(const Tensor& src, ScatterAction action, bool wants_places) const;
+  std::tuple<Tensor, Tensor> extreme_in_one_pass(const Tensor& src, ScatterAction action, bool wants_args) const;
   std::tuple<Tensor, Tensor> extreme_in_steps(const Tensor& src, ScatterAction action, const Tensor& start,
-                                              bool wants_places, Tensor is_unmoved = {}) const;
+                                              bool wants_args, Tensor is_unmoved = {}) const;
 
   Tensor index_;  // expanded to the shape of `src`
   Shape shape_;   // of a result

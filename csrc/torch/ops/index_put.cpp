@@ -16,13 +16,13 @@ Tensor masked_fill(const Tensor& input, Tensor mask, Tensor value, bool is_in_pl
   while (mask.dim() < input.dim()) mask = mask.unsqueeze(-1);
   value = scan::with_checked_gradient(value, check);
   if (value.dim() > 0) value = value.squeeze(0);
-  if (!is_in_place) return at::where(mask, value, input);
+  if (!is_in_place) return where_any_dtype(mask, value, input);
   const bool is_apart = are_plain({input, mask, value}) && !input.is_alias_of(mask) && !input.is_alias_of(value);
   // On a GPU, masked_fill_ waits to read the value, and it lacks some dtypes.
   const at::ScalarType dtype = input.scalar_type();
-  const bool can_fill = is_on_host(input) && !c10::isBarebonesUnsignedType(dtype) && !c10::isFloat8Type(dtype);
-  if (!is_apart || !(can_fill || are_untracked({input, value})))
-    return overwrite(check, input, at::where(mask, value, input), {});
+  const bool can_fill = is_on_host(input) && !c10::isFloat8Type(dtype);
+  if (!is_apart || c10::isBarebonesUnsignedType(dtype) || !(can_fill || are_untracked({input, value})))
+    return overwrite(check, input, where_any_dtype(mask, value, input), {});
   refuse_overlap(check, input, {});
   runtime::raise_if_faulted();
   Tensor written = input;

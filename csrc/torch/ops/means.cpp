@@ -31,14 +31,15 @@ class Divide final : public Primitive {
  public:
   using Primitive::Primitive;
 
-  static void in_place(const Tensor& sums, const Arguments& arguments) {
+  static void into(const Tensor& out, const Tensor& sums, const Arguments& arguments) {
     const Divisor divisor = arguments.extras[0].toBool() ? Divisor::kTermsAndSelf : Divisor::kTerms;
-    kernels::divide(sums, arguments.tensors[1], divisor, arguments.check);
+    kernels::divide(out, sums, arguments.tensors[1], divisor, arguments.check);
   }
 
   Tensor compute(const Arguments& arguments) const override {
-    const Tensor out = copy_of(arguments.tensors[0]);
-    in_place(out, arguments);
+    const Tensor& sums = arguments.tensors[0];
+    const Tensor out = sums.is_contiguous() ? empty(sums, sums.sizes()) : copy_of(sums);
+    into(out, sums.is_contiguous() ? sums : out, arguments);
     return out;
   }
 
@@ -74,7 +75,7 @@ Tensor divided_in_place(const Tensor& sums, const Tensor& counts, const CheckCon
   const IValue include_self(divisor == Divisor::kTermsAndSelf);
   const CheckConfig silent = check.silent();
   const Arguments arguments{tensors, include_self, kNoIndex, silent};
-  const auto divide = [&] { Divide::in_place(sums, arguments); };
+  const auto divide = [&] { Divide::into(sums, sums, arguments); };
   need_grad(sums) ? kDivide.differentiate_in_place(arguments, divide) : divide();
   return sums;
 }

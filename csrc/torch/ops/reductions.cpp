@@ -84,9 +84,10 @@ struct Combined {
            (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16);
   }
 
-  // The gradients that `partials` leads to, with half the launches, and two tensors of the source's size and not eight.
+  // The gradients that `partials` leads to, with half the launches, and far fewer tensors of the source's size.
   Tensors lean_gradients(const Tensor& grad, c10::ArrayRef<bool> needed) const {
-    if (needed[2] && check.checks_values()) linear::gather(grad, index, indexing, check);  // only for its check
+    if (needed[2] && check.checks_values() && !kernels::is_known_to_be_finite(grad))
+      linear::gather(grad, index, indexing, check);  // only for its check
     auto [grad_base, grad_source] = action == ScatterAction::kProduct
                                         ? gradients_of_product(grad, needed[0], needed[2])
                                         : gradients_of_extreme(grad, needed[0], needed[2]);
@@ -101,11 +102,13 @@ struct Combined {
   }
 
   std::pair<Tensor, Tensor> gradients_of_extreme(const Tensor& grad, bool of_base, bool of_source) const {
-    Tensor wins = spread(result).eq_(source), base_wins = empty(result, result.sizes());
+    Tensor wins = empty(source, source.sizes()), base_wins = empty(result, result.sizes());
+    kernels::spread(wins, Spread::kEquality, source.contiguous(), {}, result, index, indexing, silent);
     at::eq_out(base_wins, result, base);
     // Clamped to [1, 1], the result is 1, or NaN if it is NaN.
     const Tensor shares = grad / counted(base_wins, wins).clamp_min_(1).mul_(result.clamp(1, 1));
-    return {of_base ? base_wins.mul_(shares) : Tensor(), of_source ? wins.mul_(spread(shares)) : Tensor()};
+    if (of_source) kernels::spread(wins, Spread::kProduct, wins, {}, shares, index, indexing, silent);
+    return {of_base ? base_wins.mul_(shares) : Tensor(), of_source ? wins : Tensor()};
   }
 
   // A term's fellows multiply to the result over it. Those of a lone zero are the product with 1 in its place.
@@ -121,13 +124,9 @@ struct Combined {
     Tensor grad_base, grad_source;
     if (of_base) grad_base = at::where(is_zero_start, at_zero, result / start_divisor).mul_(grad);
     if (!of_source) return {grad_base, grad_source};
-    grad_source = at::where(is_zero_term, spread(at_zero), spread(result).div_(term_divisor));
-    if (source.scalar_type() == at::kBFloat16) {
-      grad_source.mul_(spread(grad)).masked_fill_(is_outside(index, base.sym_size(indexing.dim)), 0);
-    } else {  // which also gives a term with a bad index no gradient, even if it is NaN
-      grad_source = grad_source.contiguous();
-      kernels::spread(grad_source, Spread::kProduct, grad_source, {}, grad, index, indexing, silent);
-    }
+    grad_source = at::where(is_zero_term, spread(at_zero), spread(result).div_(term_divisor)).contiguous();
+    // This also gives a term with a bad index no gradient, even if it is NaN.
+    kernels::spread(grad_source, Spread::kProduct, grad_source, {}, grad, index, indexing, silent);
     return {grad_base, grad_source};
   }
 
@@ -199,16 +198,10 @@ Tensor first_winners(const Tensor& source, const Tensor& index, const Tensor& ex
   const at::TensorOptions options = source.options().dtype(length <= INT32_MAX ? at::kInt : at::kLong);
   at::DimVector along_dim(source.dim() - indexing.dim, 1);
   along_dim[0] = -1;
-  const Tensor places = at::arange(length, options).view(along_dim);
+  const Tensor args = at::arange(length, options).view(along_dim);
   const Tensor wins = source == linear::gather(without_derivative(extremes), index, indexing, silent);
   const Tensor none = at::full_like(extremes, length, options);
-  return combine(none, index, at::where(wins, places, length), ScatterAction::kMin, true, indexing, silent)
-      .to(at::kLong);
-}
-
-Tensor at_least_float32(const Tensor& tensor) {
-  const at::ScalarType wide = c10::promoteTypes(tensor.scalar_type(), at::kFloat);
-  return wide == tensor.scalar_type() ? tensor : tensor.to(wide);
+  return combine(none, index, at::where(wins, args, length), ScatterAction::kMin, true, indexing, silent).to(at::kLong);
 }
 
 Scalar identity(ScatterAction action, const Tensor& like) {

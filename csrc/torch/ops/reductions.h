@@ -13,7 +13,6 @@ Tensor combine(const Tensor& base, const Tensor& index, const Tensor& source, Sc
 Tensor first_winners(const Tensor& source, const Tensor& index, const Tensor& extremes, const Indexing& indexing,
                      const CheckConfig& check);
 
-Tensor at_least_float32(const Tensor& tensor);
 Scalar identity(ScatterAction action, const Tensor& like);
 
 }  // namespace safeops::ops::reductions

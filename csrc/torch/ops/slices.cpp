@@ -138,9 +138,9 @@ Tensor fill_with_tensor(const Tensor& input, int64_t dim, const Tensor& index, c
     mask_shape[indexing.dim] = size_of(input, indexing.dim);
     const Tensor blank = constant(false, mask_shape, input, at::kBool);
     const Tensor is_filled = apply_update(blank, filling_with_number(blank, dim, index, true, check));
-    if (!is_empty(index)) scan::require_finite(value, check.named({}, "value"));
-    const Tensor result =
-        at::where(input.dim() > 0 ? is_filled : is_filled.squeeze(0), scan::with_checked_gradient(value, check), input);
+    if (!is_empty(index) && !is_empty(input)) scan::require_finite(value, check.named({}, "value"));
+    const Tensor result = where_any_dtype(input.dim() > 0 ? is_filled : is_filled.squeeze(0),
+                                          scan::with_checked_gradient(value, check), input);
     return kIsInPlace ? overwrite(check, input, result, index) : result;
   }
   const auto run = [&] {
@@ -148,7 +148,7 @@ Tensor fill_with_tensor(const Tensor& input, int64_t dim, const Tensor& index, c
     // The value may be an element of the destination.
     update.source = (kIsInPlace ? apart_from(input, value) : value)
                         .expand(indexing.dense_shape(input.sizes(), update.index.sizes()));
-    update.indexing.dense_axes.assign(input.dim(), kAddedAxis);
+    update.indexing.dense_axes.assign(input.dim(), kFilledAxis);
     return kIsInPlace ? apply_in_place(input, update) : apply_update(input, update);
   };
   if (!need_grad(tensors)) return run();

@@ -15,18 +15,9 @@ namespace {
 Tensor without_negative_infinity(const Tensor& tensor) { return tensor.nan_to_num(NAN, INFINITY, 0); }
 
 // Where nothing tracks them, these write to memory of our own, whose huge pages save most of their time.
-Tensor converted(const Tensor& tensor, at::ScalarType dtype) {
-  if (tensor.scalar_type() == dtype) return tensor;
-  return are_untracked(tensor) ? empty(tensor, tensor.sizes(), dtype).copy_(tensor) : tensor.to(dtype);
-}
-
-Tensor at_least_float32(const Tensor& tensor) {
-  return converted(tensor, c10::promoteTypes(tensor.scalar_type(), at::kFloat));
-}
-
-Tensor product_of(const Tensor& first, const Tensor& second) {
+Tensor product_of(const Tensor& first, const Tensor& second, bool is_first_spare) {
   if (!are_untracked({first, second})) return first * second;
-  Tensor out = empty(first, first.sizes());
+  Tensor out = is_first_spare ? first : empty(first, first.sizes());
   return at::mul_out(out, first, second);
 }
 
@@ -66,6 +57,11 @@ struct Passes {
                     silent);
     return first;
   }
+  // In float32 or wider, and in a fresh tensor.
+  Tensor less(const Tensor& src, const Tensor& table) const {
+    const Tensor wide = at_least_float32(src);
+    return wide.is_same(src) ? spread(Spread::kDifference, src, table) : spread_over(Spread::kDifference, wide, table);
+  }
 
   const Tensor& index;
   const Indexing& indexing;
@@ -81,8 +77,7 @@ class Softmax final : public Primitive {
   Tensor compute(const Arguments& arguments) const override {
     const Tensor& src = arguments.tensors[0];
     const Passes passes(arguments, arguments.tensors[1], src.sym_sizes());
-    const Tensor centred =
-        passes.spread(Spread::kDifference, at_least_float32(src), passes.largest(src, arguments.check));
+    const Tensor centred = passes.less(src, passes.largest(src, arguments.check));
     if (!arguments.extras[1].toBool()) {
       return converted(passes.spread_over(Spread::kQuotient, centred, passes.sum(centred.exp_())), src.scalar_type());
     }
@@ -105,7 +100,7 @@ class Softmax final : public Primitive {
     if (saved.extras[1].toBool()) {
       of_source = passes.spread(Spread::kLessProduct, wide, passes.sum(wide), exponential_of(result));
     } else {
-      const Tensor weighted = product_of(wide, result);
+      const Tensor weighted = product_of(wide, result, /*is_first_spare=*/!wide.is_same(grad));
       of_source = passes.spread_over(Spread::kLessProduct, weighted, passes.sum(weighted), result);
     }
     of_source = converted(of_source, grad.scalar_type());
@@ -132,8 +127,7 @@ class LogSumExp final : public Primitive {
     const Tensor& src = arguments.tensors[0];
     const Passes passes(arguments, arguments.tensors[1], src.sym_sizes());
     const Tensor largest = passes.largest(src, arguments.check);
-    const Tensor terms =
-        passes.spread(Spread::kDifference, at_least_float32(src), without_negative_infinity(largest)).exp_();
+    const Tensor terms = passes.less(src, without_negative_infinity(largest)).exp_();
     return passes.sum(terms).add_(arguments.extras[1].toDouble()).log_().add_(largest);
   }
 
@@ -142,8 +136,7 @@ class LogSumExp final : public Primitive {
   }
 
   static Tensor shares(const Passes& passes, const Saved& saved) {
-    const Tensor logs = passes.spread(Spread::kDifference, at_least_float32(saved.tensors[1]),
-                                      without_negative_infinity(saved.tensors[2]));
+    const Tensor logs = passes.less(saved.tensors[1], without_negative_infinity(saved.tensors[2]));
     return are_untracked(logs) ? logs.exp_() : logs.exp();
   }
 

@@ -2,12 +2,12 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
 
+#include "torch/allocation.h"
 #include "torch/ops/arguments.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/gather.h"
 #include "torch/ops/groups.h"
 #include "torch/ops/linear.h"
-#include "torch/ops/reductions.h"
 #include "torch/ops/scan.h"
 #include "torch/ops/segment_op.h"
 #include "torch/registration.h"
@@ -91,7 +91,7 @@ Tensor deviation(const CheckConfig& check, const Tensor& src, const Tensor& inde
   CheckConfig forward = check;
   if (check.finite_is(FiniteMode::kAll)) forward.options.finite = FiniteMode::kAuto;
   const Groups checked(src, index, dim, out, size, forward), groups = checked.with(forward.silent());
-  const Tensor wide = reductions::at_least_float32(scan::with_checked_gradient(src, check)), counts = groups.counts();
+  const Tensor wide = at_least_float32(scan::with_checked_gradient(src, check)), counts = groups.counts();
   const auto [offsets, centres] = checked.centred(wide, counts);
   Tensor squares = groups.sum(offsets.square());
   if (out.defined()) squares = squares + out;

@@ -1,12 +1,14 @@
 #include "torch/ops/update.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "torch/allocation.h"
 #include "torch/ops/destination.h"
 #include "torch/ops/linear.h"
 #include "torch/ops/means.h"
 #include "torch/ops/reductions.h"
+#include "torch/primitive.h"
 #include "torch/tracking.h"
 
 namespace safeops::ops {
@@ -55,6 +57,15 @@ Tensor updated_copy(const Tensor& table, const Update& update) {
   return means::divided_in_place(combined, counts, update.check, update.divisor);
 }
 
+// The elements of `table` that the index names, and their way back. Neither reports a fault again.
+Tensor named_in(const Tensor& table, const Update& update) {
+  return linear::gather(without_derivative(table), update.index, update.indexing, update.check.silent());
+}
+
+void assign_named(const Tensor& table, const Tensor& named, const Update& update) {
+  kernels::scatter(table, named, update.index, ScatterAction::kAssign, update.indexing, update.check.silent());
+}
+
 // The sum of a mean can overflow where the mean would not, and then the destination is put back.
 class Undo {
  public:
@@ -64,22 +75,17 @@ class Undo {
     const bool may_raise = update.check.checks_values() && on_fault != OnFault::kDefer && on_fault != OnFault::kWarn;
     if (!is_in_place || update.divisor == Divisor::kNone || !may_raise) return;
     is_whole_ = table.numel() < source.numel();
-    before_ = is_whole_ ? copy_of(table) : named_in(table);
+    before_ = is_whole_ ? copy_of(table) : named_in(table, update);
   }
 
   // False if it kept nothing.
   bool operator()() const {
     if (!before_.defined()) return false;
-    kernels::scatter(table_, is_whole_ ? named_in(before_) : before_, update_.index, ScatterAction::kAssign,
-                     update_.indexing, update_.check.silent());
+    assign_named(table_, is_whole_ ? named_in(before_, update_) : before_, update_);
     return true;
   }
 
  private:
-  Tensor named_in(const Tensor& table) const {
-    return linear::gather(without_derivative(table), update_.index, update_.indexing, update_.check.silent());
-  }
-
   const Tensor& table_;
   const Update& update_;
   Tensor before_;
@@ -98,6 +104,21 @@ void mutate(const Tensor& table, const Tensor& source, const Update& update, boo
   table.unsafeGetTensorImpl()->bump_version();
 }
 
+// The derivative of `copy_`, for a result that differs from its destination only where the index names it.
+class CopyBack final : public Primitive {
+ public:
+  CopyBack() : Primitive("SafeopsCopyBackBackward") {}
+
+  Tensors save(const Arguments&, const Tensor&, bool) const override { return {}; }
+
+  // Zeros, since for a view autograd takes no gradient to mean none for the rest of its base either.
+  Tensors backward(const Tensor& grad, c10::ArrayRef<bool> needed, const Saved&) const override {
+    return {needed[0] ? at::zeros_like(grad) : Tensor(), grad};
+  }
+};
+
+const Primitive& kCopyBack = *new CopyBack;
+
 Tensor write_in_place(const Tensor& input, const Update& update) {
   if (input.dim() > 0 && is_writable_by_kernel({input, update.index, update.inputs()[1]})) {
     const Tensor source = fitted_source(update);
@@ -111,7 +132,8 @@ Tensor write_in_place(const Tensor& input, const Update& update) {
     }
   }
   // A nonlinear reduction saves its input for backward, so that must not be what is overwritten.
-  return write_back(input, apply_update(is_linear(update.action) ? input : input.clone(), update));
+  const Tensor result = apply_update(is_linear(update.action) ? input : input.clone(), update);
+  return write_back_named(input, result, update);
 }
 
 }  // namespace
@@ -130,9 +152,23 @@ Tensor apply_update(const Tensor& input, const Update& update, const Tensor& out
   return out;
 }
 
+Tensor write_back_named(const Tensor& input, const Tensor& result, const Update& update) {
+  if (input.dim() == 0 || !is_writable_by_kernel({input, update.index, result}) || !need_grad(result))
+    return write_back(input, result);
+  runtime::raise_if_faulted();
+  const CheckConfig silent = update.check.silent();
+  const Tensor tensors[] = {input, result};
+  kCopyBack.differentiate_in_place({tensors, {}, update.indexing, silent}, [&] {
+    const Tensor named = named_in(result, update);
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    assign_named(input, named, update);
+    input.unsafeGetTensorImpl()->bump_version();
+  });
+  return input;
+}
+
 Tensor apply_in_place(const Tensor& input, const Update& update) {
   if (const auto [index, source] = update.inputs(); index.is_neg() || source.is_neg() || source.is_conj()) {
-    refuse_overlap(update.check, input, {index, source});
     Update resolved = update;  // which the kernels can then take
     resolved.index = index.resolve_neg();
     if (update.source.defined()) resolved.source = source.resolve_conj().resolve_neg();

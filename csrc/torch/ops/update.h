@@ -25,7 +25,9 @@ struct Update {
 
 // `out` may be undefined.
 Tensor apply_update(const Tensor& input, const Update& update, const Tensor& out = {});
-// It costs O(indices) and writes only what they name, unless a derivative needs the old values or the counts.
+// It writes only what the indices name. It costs O(indices), unless a derivative needs the old values or the counts.
 Tensor apply_in_place(const Tensor& input, const Update& update);
+// `write_back` for the result of `update`, which leaves the rest of `input` to whoever else is updating it.
+Tensor write_back_named(const Tensor& input, const Tensor& result, const Update& update);
 
 }  // namespace safeops::ops

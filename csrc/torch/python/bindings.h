@@ -19,6 +19,7 @@ void bind_scopes(py::module_& module);
 void bind_guard(py::module_& module);
 void bind_scans(py::module_& module);
 void bind_watch(py::module_& module);
+void bind_torch_state(py::module_& module);
 
 // Dynamo can guard on an attribute, and not on a call.
 void publish_options(py::handle module);

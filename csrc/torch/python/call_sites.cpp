@@ -30,8 +30,8 @@ py::object self_of(const py::object& frame) {
   return frame.attr(locals)[self];
 }
 
-struct CallSite {
-  Text place;
+struct CachedLocation {
+  Text location;
   // The key holds addresses, which would be reused once these were freed. A module may go, and its entry with it.
   std::vector<py::object> codes;
   std::vector<py::weakref> modules;  // innermost first
@@ -55,7 +55,7 @@ struct CallSite {
 }  // namespace
 
 Text locate_with_cache(py::handle locate, py::handle module_call, const Text& traced, int64_t table_size) {
-  static auto& call_sites = *new std::unordered_map<std::string, std::shared_ptr<const CallSite>>;
+  static auto& call_sites = *new std::unordered_map<std::string, std::shared_ptr<const CachedLocation>>;
   c10::SmallVector<intptr_t, 128> words{table_size};
   c10::SmallVector<PyObject*, 64> codes;  // their frames keep them alive
   Objects module_frames;
@@ -76,19 +76,19 @@ Text locate_with_cache(py::handle locate, py::handle module_call, const Text& tr
 
   // Held, since Python code runs below, and another thread may change the table meanwhile.
   const auto found = call_sites.find(key);
-  const std::shared_ptr<const CallSite> known = found == call_sites.end() ? nullptr : found->second;
-  if (known && known->is_current(modules)) return known->place;
+  const std::shared_ptr<const CachedLocation> known = found == call_sites.end() ? nullptr : found->second;
+  if (known && known->is_current(modules)) return known->location;
 
   const py::tuple answer = locate(py::bytes(traced.view()));
-  CallSite site{to_text(answer[0]), {}, {}, answer[1]};
-  if (!answer[2].cast<bool>()) return site.place;
+  CachedLocation site{to_text(answer[0]), {}, {}, answer[1]};
+  if (!answer[2].cast<bool>()) return site.location;
   for (PyObject* code : codes) site.codes.push_back(py::reinterpret_borrow<py::object>(code));
   for (const py::handle module : modules) site.modules.emplace_back(module);
   std::decay_t<decltype(call_sites)> forgotten;
   if (call_sites.size() >= kMostCallSites) forgotten.swap(call_sites);
-  const Text place = site.place;
-  call_sites[key] = std::make_shared<const CallSite>(std::move(site));
-  return place;
+  const Text location = site.location;
+  call_sites[key] = std::make_shared<const CachedLocation>(std::move(site));
+  return location;
 }
 
 }  // namespace safeops::python

@@ -44,4 +44,8 @@ class WithGil {
   std::optional<pybind11::gil_scoped_acquire> gil_;
 };
 
+// The same for a thread that ends in torch's bindings, as one does that explains a fault or returns from a guarded op.
+// The thread that is about to finalize the interpreter calls this.
+void park_threads_that_python_ends();
+
 }  // namespace safeops::python

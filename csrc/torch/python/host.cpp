@@ -118,9 +118,9 @@ py::object call_unseen_by_modes(const py::function& function) {
 }  // namespace
 
 py::tuple to_python(const Fault& fault) {
-  const Tally& tally = fault.tally;
+  const FaultRecord& tally = fault.tally;
   const py::bytes value(reinterpret_cast<const char*>(&tally.first.value), sizeof(Bits));
-  return py::make_tuple(static_cast<int>(fault.offence), tally.first.position, tally.first.index, value, tally.count,
+  return py::make_tuple(static_cast<int>(fault.kind), tally.first.position, tally.first.index, value, tally.count,
                         tally.lowest, tally.highest, fault.sequence_number, fault.repeats);
 }
 
@@ -169,15 +169,15 @@ Spec parse_spec(const std::string& text) {
     const auto integer = [&](const char* name) { return indexing[name].cast<int64_t>(); };
     const auto axes = [&](const char* name) { return indexing[name].cast<std::string>(); };
     const auto option = [&](const char* name) { return check[name].cast<std::optional<std::string>>(); };
-    const py::object place = check["place"];
+    const py::object location = check["place"];
     return Spec{
         {integer("dim"), integer("batch_dims"), integer("skipped"), axes("index_axes"), axes("table_axes"),
          axes("dense_axes"), indexing["wraps"].cast<bool>(), integer("span")},
         {python::to_text(check["op"]), python::to_text(check["index_name"]), python::to_text(check["value_name"]),
          parse_options(option("on_fault"), option("finite")), option("phase") == "backward",
-         place.is_none()
-             ? runtime::Place{}
-             : runtime::Place{python::to_text(json.attr("dumps")(place)), py::list(place)[3].cast<bool>()}}};
+         location.is_none()
+             ? runtime::Location{}
+             : runtime::Location{python::to_text(json.attr("dumps")(location)), py::list(location)[3].cast<bool>()}}};
   });
 }
 

@@ -24,10 +24,12 @@ PYBIND11_MODULE(_C, module) {
   python::bind_guard(module);
   python::bind_scans(module);
   python::bind_watch(module);
+  python::bind_torch_state(module);
   module.attr("BY_ELEMENT") = kByElement;
 
   // An exit handler in Python cannot set the status without skipping the other handlers.
   module.def("fail_after_exit_handlers", [] { return Py_AtExit([] { std::exit(EXIT_FAILURE); }) == 0; });
+  module.def("park_threads_that_python_ends", &python::park_threads_that_python_ends);
   // The tests put a simulated GPU here. Both addresses are of a runtime::Accelerator.
   module.def("exchange_accelerator", [](uintptr_t address) {
     const auto* accelerator = reinterpret_cast<const runtime::Accelerator*>(address);

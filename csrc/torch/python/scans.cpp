@@ -41,6 +41,10 @@ void def_call(py::module_& module, const char* name, Result (*function)(Paramete
 
 // The kernels read memory as it is.
 Tensor materialized(const Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  // A transform that is running would wrap the copy.
+  const c10::impl::ExcludeDispatchKeyGuard unwrapped(
+      c10::DispatchKeySet({Key::FuncTorchDynamicLayerFrontMode, Key::FuncTorchDynamicLayerBackMode}));
   return tensor.is_conj() || tensor.is_neg() ? tensor.resolve_conj().resolve_neg() : tensor;
 }
 

@@ -73,9 +73,9 @@ py::object running_context() {
 }
 
 std::shared_ptr<Scope> new_scope(std::optional<std::shared_ptr<Scope>> parent, uint64_t id, uint64_t owner,
-                                 bool is_nested, std::optional<std::string_view> on_fault,
+                                 uint64_t task, std::optional<std::string_view> on_fault,
                                  std::optional<std::string_view> finite, bool guards, bool watches, bool collects) {
-  return std::shared_ptr<Scope>(new Scope{parent.value_or(nullptr), id, owner, is_nested,
+  return std::shared_ptr<Scope>(new Scope{runtime::open_scopes_from(parent.value_or(nullptr)), id, owner, task,
                                           ops::parse_options(on_fault, finite), guards, watches, collects});
 }
 
@@ -99,7 +99,7 @@ void bind_scopes(py::module_& module) {
   scope_variable = PyContextVar_New("safeops.scope", nullptr);
   if (scope_variable == nullptr) throw py::error_already_set();
   py::class_<Scope, std::shared_ptr<Scope>>(module, "Scope", py::module_local())
-      .def(py::init(&new_scope), py::arg("parent"), py::arg("id"), py::arg("owner"), py::arg("is_nested"),
+      .def(py::init(&new_scope), py::arg("parent"), py::arg("id"), py::arg("owner"), py::arg("task"),
            py::arg("on_fault") = py::none(), py::arg("finite") = py::none(), py::arg("guards") = false,
            py::arg("watches") = false, py::arg("collects") = false)
       .def("stop_collecting", [](Scope& scope) { scope.collects = false; })

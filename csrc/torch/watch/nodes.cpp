@@ -15,8 +15,8 @@ constexpr size_t kMostMakers = 1 << 15;
 // Few are ever asked for, so the Call is made then.
 struct Nodes {
   uint64_t thread, begin, end;
-  Text op, place;
-  Call::Kind kind;
+  Text op, location;
+  WatchedCall::Kind kind;
   std::optional<NodeId> running_node;
 };
 
@@ -32,20 +32,20 @@ std::optional<NodeId> running_node(std::string* name) {
   return NodeId{node->thread_id(), node->sequence_nr()};
 }
 
-void note_nodes(uint64_t begin, uint64_t end, const Text& op, Call::Kind kind, Text place) {
-  if (!place) place = ops::interpreter::place_of_watched_call();
-  Nodes nodes{at::RecordFunction::currentThreadId(), begin, end, op, std::move(place), kind, running_node()};
+void note_nodes(uint64_t begin, uint64_t end, const Text& op, WatchedCall::Kind kind, Text location) {
+  if (!location) location = ops::interpreter::location_of_watched_call();
+  Nodes nodes{at::RecordFunction::currentThreadId(), begin, end, op, std::move(location), kind, running_node()};
   const std::lock_guard lock(runtime::fork_safe_mutex<Nodes>());
   if (makers.size() < kMostMakers) makers.emplace_back();
   std::swap(makers[makers_noted++ % kMostMakers], nodes);
 }
 
-CallPtr maker_of(NodeId node) {
+WatchedCallPtr maker_of(NodeId node) {
   const std::lock_guard lock(runtime::fork_safe_mutex<Nodes>());
   for (size_t age = 1; age <= makers.size(); ++age) {
     const Nodes& made = makers[(makers_noted - age) % kMostMakers];
     if (made.thread == node.thread && made.begin <= node.sequence && node.sequence < made.end) {
-      return std::make_shared<Call>(Call{made.op, made.kind, made.place, made.running_node});
+      return std::make_shared<WatchedCall>(WatchedCall{made.op, made.kind, made.location, made.running_node});
     }
   }
   return nullptr;

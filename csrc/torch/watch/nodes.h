@@ -8,10 +8,10 @@ namespace safeops::watch {
 // The one whose derivative this thread is computing.
 std::optional<NodeId> running_node(std::string* name = nullptr);
 
-// The running call made this thread's nodes from `begin` up to `end`. Its place is found if it is not given.
-void note_nodes(uint64_t begin, uint64_t end, const Text& op, Call::Kind kind, Text place = {});
+// The running call made this thread's nodes from `begin` up to `end`. Its location is found if it is not given.
+void note_nodes(uint64_t begin, uint64_t end, const Text& op, WatchedCall::Kind kind, Text location = {});
 // Null if it was made before the watch, or before the calls that are still remembered.
-CallPtr maker_of(NodeId node);
+WatchedCallPtr maker_of(NodeId node);
 void forget_nodes();
 
 }  // namespace safeops::watch

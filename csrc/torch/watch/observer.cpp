@@ -36,7 +36,7 @@ struct Observed : at::ObserverContext {
   virtual void end(const at::RecordFunction&) {}
 };
 
-// Torch takes a global lock for this, which a forked child needs in order to remove our callback.
+// Torch takes a global lock for this, which a forked child needs for a backward pass or a watch of its own.
 void enable_callbacks(bool is_enabled) {
   const std::lock_guard lock(runtime::fork_safe_mutex<at::RecordFunction>());
   at::enableRecordFunction(is_enabled);
@@ -102,9 +102,11 @@ class ObservedFunction final : public Observed {
   const RunningFunction* outer_;
 };
 
-std::atomic<bool> observes_everywhere{false};
+std::atomic<bool> is_observing{false}, observes_everywhere{false};
 
-bool is_observed() { return observes_everywhere || runtime::is_in_scope_that(&runtime::Scope::watches); }
+bool is_observed() {
+  return is_observing && (observes_everywhere || runtime::is_in_scope_that(&runtime::Scope::watches));
+}
 
 // This and `leaves` are by owner.
 auto& gradients = *new std::unordered_map<uint64_t, std::vector<Gradient>>;
@@ -138,7 +140,7 @@ class ObservedAccumulation final : public Observed {
     if (!floats.defined() || !own.defined()) return;
     const uint64_t owner = runtime::current_owner();
     note_leaf(owner, leaf_);
-    ValuePtr value = look(floats, {.needs_positions = true}, [] { return call_here("backward", Call::kOp); });
+    ValuePtr value = look(floats, {.needs_positions = true}, [] { return call_here("backward", WatchedCall::kOp); });
     if (!value) return;
     const std::lock_guard lock(runtime::fork_safe_mutex<Gradient>());
     gradients[owner].push_back({std::move(value), Description(own)});
@@ -179,7 +181,7 @@ std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
   if (record.seqNr() < 0) return nullptr;
   {
     const Unobserved unobserved;
-    note_nodes(record.seqNr(), record.seqNr() + 1, Text(std::string(record.name())), Call::kFunction);
+    note_nodes(record.seqNr(), record.seqNr() + 1, Text(std::string(record.name())), WatchedCall::kFunction);
   }
   return std::make_unique<ObservedFunction>(record.name(), record);
 }
@@ -201,7 +203,7 @@ void see_own_kernel(const Text& op, const Tensor& written, at::TensorList read) 
   const Tensor floats = floats_of(written);
   if (!floats.defined()) return;
   record(floats, {}, [&](Value& value) {
-    value.call = call_here(op, Call::kOp);
+    value.call = call_here(op, WatchedCall::kOp);
     for (const Tensor& tensor : read) {
       if (const Tensor its = floats_of(tensor); its.defined()) {
         value.inputs.push_back(look(its, {}, [&] { return value.call; }));
@@ -217,17 +219,19 @@ at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
 
 void start_observing() {
   using Scope = at::RecordScope;
-  if (callback != at::INVALID_CALLBACK_HANDLE) return;
+  is_observing = true;
   ops::kernels::write_observer = see_own_kernel;
+  if (callback != at::INVALID_CALLBACK_HANDLE) return;
   callback = at::addGlobalCallback(at::RecordFunctionCallback(start, end)
                                        .needsInputs(true)
                                        .needsOutputs(true)
                                        .scopes({Scope::FUNCTION, Scope::BACKWARD_FUNCTION, Scope::USER_SCOPE}));
 }
 
-void stop_observing() {
-  if (callback == at::INVALID_CALLBACK_HANDLE) return;
-  at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
+void stop_observing(bool is_forked) {
+  if (!is_observing.exchange(false)) return;
+  // A thread in backward may have held torch's lock on the callbacks at the fork. So a child leaves ours, idle.
+  if (!is_forked) at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
   ops::kernels::write_observer = nullptr;
   thread.skipped_in_step.reset();
   forget_nodes();

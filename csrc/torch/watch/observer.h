@@ -9,7 +9,7 @@
 namespace safeops::watch {
 
 void start_observing();
-void stop_observing();
+void stop_observing(bool is_forked);
 // Or else only the threads and tasks whose scope watches are observed.
 void set_observes_everywhere(bool everywhere);
 

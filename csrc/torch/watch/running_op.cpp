@@ -55,8 +55,9 @@ Tensor spanning(c10::intrusive_ptr<c10::StorageImpl> storage, at::ScalarType dty
 
 }  // namespace
 
-std::shared_ptr<Call> call_here(Text op, Call::Kind kind) {
-  auto call = std::make_shared<Call>(Call{std::move(op), kind, ops::interpreter::place_of_watched_call()});
+std::shared_ptr<WatchedCall> call_here(Text op, WatchedCall::Kind kind) {
+  auto call =
+      std::make_shared<WatchedCall>(WatchedCall{std::move(op), kind, ops::interpreter::location_of_watched_call()});
   call->sequence_number = runtime::sequence_number();
   call->node = running_node(&call->node_name);
   return call;
@@ -82,7 +83,7 @@ RunningOp::RunningOp(const Signature& signature, c10::ArrayRef<const c10::IValue
 }
 
 void RunningOp::look_at_what_it_will_write() {
-  const bool is_collective = signature_.kind == Call::kCollective;  // which may still be running when it returns
+  const bool is_collective = signature_.kind == WatchedCall::kCollective;  // which may still be running when it returns
   for (Argument& argument : arguments_) {
     argument.floats = floats_of(argument.tensor);
     if (argument.role == kUpdated || (is_collective && argument.role == kRead)) value_of(argument);
@@ -136,13 +137,13 @@ void RunningOp::finish(c10::ArrayRef<c10::IValue> results) {
   }
   const bool can_make_one = !written.empty() || is_rewritten_ || signature_.has_summing_backward;
   if (const uint64_t end = at::sequence_number::peek(); can_make_one && end > first_node_) {
-    note_nodes(first_node_, end, signature_.op, signature_.kind, call_ ? call_->place : Text());
+    note_nodes(first_node_, end, signature_.op, signature_.kind, call_ ? call_->location : Text());
   }
 }
 
-const CallPtr& RunningOp::call() {
+const WatchedCallPtr& RunningOp::call() {
   if (call_) return call_;
-  const bool is_for_a_kernel = signature_.kind == Call::kUnwritten && function_;
+  const bool is_for_a_kernel = signature_.kind == WatchedCall::kUnwritten && function_;
   const auto call = call_here(is_for_a_kernel ? function_->name : signature_.op, signature_.kind);
   if (!arguments_.empty() && ops::has_plain_keys(arguments_[0].tensor.key_set())) {
     call->input_shape = arguments_[0].tensor.sizes();
@@ -172,7 +173,7 @@ void RunningOp::add_inputs(Value& value, int64_t element) {
       if (argument.role == role && is_paired) value.inputs.push_back(value_of(argument));
     }
   }
-  if (signature_.kind != Call::kUnwritten || !function_) return;
+  if (signature_.kind != WatchedCall::kUnwritten || !function_) return;
   for (const Tensor& input : function_->inputs) {
     if (const Tensor floats = floats_of(input); floats.defined()) {
       value.inputs.push_back(look(floats, {}, [&] { return call(); }));
@@ -206,7 +207,7 @@ bool RunningOp::plan_operands(const Tensor& floats, c10::SmallVectorImpl<Operand
 void RunningOp::record_result(const Tensor& floats, int64_t element) {
   const auto is_on_gpu = [](const Argument& argument) { return argument.tensor.is_cuda(); };
   const bool may_be_on_its_way = floats.is_cpu() && std::any_of(arguments_.begin(), arguments_.end(), is_on_gpu);
-  if (signature_.kind != Call::kOp || may_be_on_its_way) {
+  if (signature_.kind != WatchedCall::kOp || may_be_on_its_way) {
     return record_unread(floats, [&](Value& value) { add_inputs(value, element); });
   }
   c10::SmallVector<Operand, kMostOperands> operands;

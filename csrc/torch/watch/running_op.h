@@ -12,8 +12,8 @@ struct RunningFunction {
   std::vector<Tensor> inputs;
 };
 
-// With the running call's place, and its node if it is part of a derivative.
-std::shared_ptr<Call> call_here(Text op, Call::Kind kind);
+// With the running call's location, and its node if it is part of a derivative.
+std::shared_ptr<WatchedCall> call_here(Text op, WatchedCall::Kind kind);
 
 class RunningOp {
  public:
@@ -38,7 +38,7 @@ class RunningOp {
     std::optional<ValuePtr> value{};
   };
 
-  const CallPtr& call();
+  const WatchedCallPtr& call();
   const ValuePtr& value_of(Argument& argument);
   void add_inputs(Value& value, int64_t element);
   bool plan_operands(const Tensor& floats, c10::SmallVectorImpl<Operand>& operands,
@@ -53,7 +53,7 @@ class RunningOp {
   c10::SmallVector<Argument, 4> arguments_;
   c10::SmallVector<std::pair<size_t, double>, 2> numbers_;  // by position
   c10::SmallVector<std::pair<WeakStorage, at::ScalarType>, 4> intermediates_;
-  CallPtr call_;
+  WatchedCallPtr call_;
   bool is_rewritten_ = false, saves_for_backward_ = false, distrusts_host_ = false;
 };
 

@@ -41,9 +41,9 @@ Signature described(const c10::OperatorHandle& op) {
   const bool is_in_place = name.ends_with('_') && !name.ends_with("__");
   Signature signature{schema.name(), schema.overload_name(),
                       Text(std::string(name.substr(0, name.size() - is_in_place)))};
-  if (space.find("c10d") != space.npos) signature.kind = Call::kCollective;
+  if (space.find("c10d") != space.npos) signature.kind = WatchedCall::kCollective;
   if (space == "aten" && (name.starts_with("empty") || name.starts_with("new_empty")))
-    signature.kind = Call::kUnwritten;
+    signature.kind = WatchedCall::kUnwritten;
   signature.is_for_each = name.starts_with("_foreach_") || name.starts_with("_amp_foreach_");
   signature.changes_only_metadata =
       op.hasTag(at::Tag::inplace_view) || is_among(name, {"requires_grad_", "record_stream"});

@@ -17,7 +17,7 @@ struct Signature {
 
   std::string qualified_name, overload_name;
   Text op{};  // with no namespace, and no underscore for in place
-  Call::Kind kind = Call::kOp;
+  WatchedCall::Kind kind = WatchedCall::kOp;
   std::vector<Role> roles{};
   std::vector<size_t> operands{};  // of an element-wise op
   bool is_for_each = false;        // it pairs the elements of lists

@@ -244,7 +244,7 @@ c10::SmallVector<ValuePtr, 3> writers_of(const Tensor& floats) {
   with_tape([&](Tape& tape) { tape.read(Region(floats), writers); });
   // What it wrote over may have been fresh memory, and that is no cause.
   const auto is_unwritten = [](const ValuePtr& each) {
-    return each && each->call && each->call->kind == Call::kUnwritten;
+    return each && each->call && each->call->kind == WatchedCall::kUnwritten;
   };
   writers.erase(std::remove_if(writers.begin(), writers.end(), is_unwritten), writers.end());
   return writers;
@@ -267,7 +267,7 @@ bool is_quickly_seen_to_be_finite(const Tensor& floats) {
   return is_small_and_on_host(floats) && plan_for(floats, {}, job) && runtime::take_census(job).is_clean();
 }
 
-ValuePtr look(const Tensor& floats, Look how, c10::function_ref<CallPtr()> reader) {
+ValuePtr look(const Tensor& floats, Look how, c10::function_ref<WatchedCallPtr()> reader) {
   const Region region(floats);
   c10::SmallVector<ValuePtr, 3> writers;
   const bool is_known = with_tape([&](Tape& tape) { return tape.read(region, writers); });

@@ -30,7 +30,7 @@ struct Look {
   bool distrusts_host = false;   // NumPy, for one, writes host memory unseen
 };
 // What it holds now.
-ValuePtr look(const Tensor& floats, Look how, c10::function_ref<CallPtr()> reader);
+ValuePtr look(const Tensor& floats, Look how, c10::function_ref<WatchedCallPtr()> reader);
 
 // The last Value that the program read as a number, or tested for NaN. It may be about to stop because of that.
 ValuePtr exchange_last_tested(uint64_t owner, ValuePtr value);

@@ -45,11 +45,12 @@ BirthPtr rival_of(const Value& value) {
   return nullptr;
 }
 
-std::shared_ptr<Birth> new_birth(const Value& value, NonFinite kind, const CallPtr& call, bool is_foreign = false) {
+std::shared_ptr<Birth> new_birth(const Value& value, NonFinite kind, const WatchedCallPtr& call,
+                                 bool is_foreign = false) {
   const Census::Kind& found = value.census.kinds[kind];
   auto birth = std::make_shared<Birth>(
       Birth{call, is_foreign, kind, value.tensor, static_cast<int64_t>(found.count), found.first()});
-  for (CallPtr maker = call; maker && maker->node; birth->forward = maker) {
+  for (WatchedCallPtr maker = call; maker && maker->node; birth->forward = maker) {
     birth->is_second_derivative = birth->forward != nullptr;
     maker = maker_of(*maker->node);
   }

@@ -21,7 +21,7 @@ struct NodeId {
   uint64_t thread, sequence;
 };
 
-struct Call {
+struct WatchedCall {
   enum Kind {
     kOp,
     kFunction,    // a torch.autograd.Function
@@ -31,14 +31,14 @@ struct Call {
 
   Text op;
   Kind kind = kOp;
-  Text place{};                  // as safeops/_watch/places.py writes it. Empty with no Python on the stack
+  Text location{};               // as safeops/_watch/locations.py writes it. Empty with no Python on the stack
   std::optional<NodeId> node{};  // in backward
   std::string node_name{};
   at::DimVector input_shape{};
   uint8_t constants = 0;  // a bit for each kind of non-finite number among its scalar arguments
   uint64_t sequence_number = 0;
 };
-using CallPtr = std::shared_ptr<const Call>;
+using WatchedCallPtr = std::shared_ptr<const WatchedCall>;
 
 // Where a tensor's elements lie. It does not keep them.
 struct Region {
@@ -66,14 +66,14 @@ struct Description {
 };
 
 struct Birth {
-  CallPtr call;     // if `is_foreign`, the first to read it, or null
-  bool is_foreign;  // no op that we saw made it
+  WatchedCallPtr call;  // if `is_foreign`, the first to read it, or null
+  bool is_foreign;      // no op that we saw made it
   NonFinite kind;
   Description tensor;
   int64_t count, position;
   std::vector<std::optional<double>> operands{};  // of an element-wise op. One that it wrote over is not known
   std::shared_ptr<const Birth> infinity{};        // which this NaN was made from
-  CallPtr forward{};                              // whose backward this is
+  WatchedCallPtr forward{};                       // whose backward this is
   bool is_second_derivative = false;
 
   bool is_constant() const { return !is_foreign && call->constants >> kind & 1; }
@@ -108,7 +108,7 @@ struct Value {
 
   Kind kind;
   Description tensor;
-  CallPtr call;
+  WatchedCallPtr call;
   c10::SmallVector<ValuePtr, 3> inputs;
   c10::SmallVector<Operand, kMostOperands> operands;
   int device = 0, slot = -1;  // of a census in flight

@@ -1,4 +1,4 @@
-#include "cpu/shares.h"
+#include "cpu/partition.h"
 
 #include <vector>
 
@@ -11,10 +11,12 @@ constexpr int64_t kBytesToSplitByIndex = 64;
 constexpr int64_t kInnerBytesPerTask = 256;
 // Owners that alternate more often than this would share cache lines and prefetch each other's.
 constexpr int64_t kLeastBucketBytes = 1024;
-// Halves pay for a second table if there is this much to read, and this many terms for each total.
-constexpr int64_t kBytesToHalve = 1 << 20;
-constexpr int64_t kTermsPerTotalToHalve = 6;
+// A split reduction pays for a second table if there is this much to read, and this many terms for each total.
+constexpr int64_t kBytesToSplitReduction = 1 << 20;
+constexpr int64_t kTermsPerTotalToSplitReduction = 6;
 constexpr int64_t kSamples = 512;
+// An element of a larger table misses the second-level cache, and takes about as long as moving kMissBytes.
+constexpr int64_t kSecondLevelBytes = 2 << 20, kMissBytes = 128;
 
 // The outermost axis that the index does not select along and that gives every task a part, or -1.
 int axis_to_split(const Problem& problem, int64_t tasks) {
@@ -35,7 +37,7 @@ void assign_owners(const Problem& problem, int64_t tasks, Owners& owners) {
          (problem.unit_bytes() << owners.shift < kLeastBucketBytes && rule.size >> owners.shift > 4 * tasks)) {
     ++owners.shift;
   }
-  const int64_t buckets = (rule.size >> owners.shift) + 1, samples = std::min(kSamples, problem.units);
+  const int64_t buckets = (rule.size >> owners.shift) + 1, samples = std::min(kSamples, ceil_div(problem.units, 16));
   std::vector<int64_t> loads(buckets), given(tasks);
   int64_t total = 0;
   for (int64_t sample = 0; sample < samples; ++sample) {
@@ -70,22 +72,52 @@ int64_t reader_tasks(const Problem& problem) {
                              task_count(problem.units * (problem.unit_bytes() + (is_scattered ? 24 : 8))));
 }
 
-Share reader_share(const Problem& problem, int64_t task, int64_t tasks) {
+Partition reader_partition(const Problem& problem, int64_t task, int64_t tasks) {
   return {problem, split_point(problem.units, task, tasks), split_point(problem.units, task + 1, tasks)};
 }
 
-Writers::Writers(const Problem& problem, int64_t unit_cost, int64_t most_tasks)
-    : problem_(problem), tasks_(std::min<int64_t>({reader_tasks(problem), most_tasks, Owners::kBuckets})) {
+Writers::Writers(const Problem& problem, int64_t unit_cost, int64_t most_tasks) : problem_(problem) {
+  const int64_t worthwhile = std::max(reader_tasks(problem), task_count(problem.units * unit_cost));
+  tasks_ = std::min<int64_t>({worthwhile, problem.units, most_tasks, Owners::kBuckets});
   const bool may_split_by_index = std::max(unit_cost, problem.unit_bytes()) >= kBytesToSplitByIndex;
   while (tasks_ > 1 && (axis_ = axis_to_split(problem, tasks_)) < 0 && !may_split_by_index) --tasks_;
   if (tasks_ > 1 && axis_ < 0) assign_owners(problem, tasks_, owners_);
 }
 
-Share Writers::share(int64_t task) const {
+Partition Writers::partition(int64_t task) const {
   if (tasks_ == 1) return whole(problem_);
   if (axis_ < 0) return {problem_, 0, problem_.units, &owners_, task};
   const int64_t size = problem_.axes[axis_].size;
   return whole(slice(problem_, axis_, split_point(size, task, tasks_), split_point(size, task + 1, tasks_)));
+}
+
+int64_t miss_cost(const Problem& problem) {
+  constexpr int64_t kPairs = 16;
+  const IndexRule& rule = problem.rule;
+  if (rule.size * problem.indexed_stride <= kSecondLevelBytes || task_count(problem.units * kMissBytes) < 2) return 0;
+  const auto index_of = [&](int64_t unit) { return rule.resolve(problem.index.at(problem.locate(unit).index)); };
+  int64_t votes = 0;  // neighbours that share a cache line, as along a row, vote against
+  for (int64_t pair = 0; pair < kPairs; ++pair) {
+    const int64_t unit = split_point(problem.units - 1, pair, kPairs), first = index_of(unit),
+                  next = index_of(unit + 1);
+    if (rule.selects(first) && rule.selects(next))
+      votes += std::abs(next - first) * problem.indexed_stride < 64 ? -1 : 1;
+  }
+  return votes > 0 ? kMissBytes : 0;
+}
+
+int64_t column_tasks(const Problem& rows) {
+  if (rows.unit.stride.table < kInnerBytesPerTask || span_of(rows) * rows.element_size <= kSecondLevelBytes) return 1;
+  return std::min(rows.unit.elements / 2, task_count(rows.units * rows.unit.elements * kMissBytes));
+}
+
+Partition column_partition(const Problem& rows, int64_t task, int64_t tasks) {
+  Partition part = whole(rows);
+  const int64_t first = split_point(rows.unit.elements, task, tasks);
+  part.problem.table += first * rows.unit.stride.table;
+  part.problem.dense += first * rows.unit.stride.dense;
+  part.problem.unit.elements = split_point(rows.unit.elements, task + 1, tasks) - first;
+  return part;
 }
 
 int64_t span_of(const Problem& rows) {
@@ -109,11 +141,11 @@ int64_t gapless_span_of(const Problem& rows) {
   return span;
 }
 
-bool suits_halves(const Problem& rows, int64_t table_elements) {
+bool suits_split_reduction(const Problem& rows, int64_t table_elements) {
   const bool is_one_stream = rows.rank == 1 && rows.axes[0].stride.table == 0;
-  if (!is_one_stream || table_elements == 0 || rows.units * (rows.unit_bytes() + 8) < kBytesToHalve ||
-      rows.units / rows.rule.size < kTermsPerTotalToHalve || table_elements > kMostElementsPerUnit * rows.units ||
-      rows.units < 2 * kSamples) {
+  if (!is_one_stream || table_elements == 0 || rows.units * (rows.unit_bytes() + 8) < kBytesToSplitReduction ||
+      rows.units / rows.rule.size < kTermsPerTotalToSplitReduction ||
+      table_elements > kMostElementsPerUnit * rows.units || rows.units < 2 * kSamples) {
     return false;
   }
   if (rows.unit_bytes() < kBytesToSplitByIndex) return true;

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from safeops._faults.errors import CallSite, Origin, SafeOpsError
-from safeops._faults.place import Place
+from safeops._faults.location import Location
 
 
 class Pattern(enum.Enum):
@@ -21,7 +21,7 @@ class Pattern(enum.Enum):
     ONE_COLUMN = enum.auto()
 
 
-class Finding(NamedTuple):
+class FaultRecord(NamedTuple):
     """What an op found, in its own terms."""
 
     kind: type[SafeOpsError]
@@ -52,7 +52,7 @@ class Finding(NamedTuple):
     ignore_index: int | None = None
     pattern: Pattern = Pattern.NONE
 
-    def in_replica(self, replica: int | None) -> Finding:
+    def in_replica(self, replica: int | None) -> FaultRecord:
         if replica is None:
             return self
         return self._replace(
@@ -66,9 +66,9 @@ class Site(NamedTuple):
     op: str
     subject: str | None  # tells apart the kernels of one call
     phase: str
-    place: Place
+    location: Location
     device: torch.device
 
     @property
     def call_site(self) -> CallSite | None:
-        return self.place.line and CallSite(self.place.line.filename, self.place.line.lineno)
+        return self.location.line and CallSite(self.location.line.filename, self.location.line.lineno)

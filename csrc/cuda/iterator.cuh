@@ -11,25 +11,33 @@
 namespace safeops::cuda {
 
 // A problem, and how a grid shares it out.
-struct Walk : Problem {
+struct Iterator : Problem {
   int64_t blocks;
   int64_t threads;  // that take part; also the step from one of a thread's units to its next
   bool is_narrow;   // unit numbers and strides fit 32 bits. Offsets need not
 
-  static Walk over(const Problem& problem, int64_t blocks) {
+  static Iterator over(const Problem& problem, int64_t blocks) {
     uint64_t strides = 0;
     for (int axis = 0; axis < problem.rank; ++axis) {
       strides |= problem.axes[axis].stride.index | problem.axes[axis].stride.table | problem.axes[axis].stride.dense;
     }
-    return {problem, blocks, blocks * kThreads, problem.units <= tuning().narrow_walk_units && strides <= UINT32_MAX};
+    return {problem, blocks, blocks * kThreads,
+            problem.units <= tuning().narrow_iterator_units && strides <= UINT32_MAX};
   }
 };
 
+// For a kernel that reports nothing.
 template <class... Parameters, class... Arguments>
-void start_walk(void (*kernel)(Walk, Parameters...), const Launch& launch, const Problem& problem,
-                const Arguments&... arguments) {
-  const Walk walk = Walk::over(problem, blocks_for(launch, problem.units, kInFlight));
-  start_blocks(kernel, launch, walk.blocks, walk, arguments..., launch.sink);
+void start_silent_iterator(void (*kernel)(Iterator, Parameters...), const Launch& launch, const Problem& problem,
+                           const Arguments&... arguments) {
+  const Iterator iter = Iterator::over(problem, blocks_for(launch, problem.units, kInFlight));
+  start_blocks(kernel, launch, iter.blocks, iter, arguments...);
+}
+
+template <class... Parameters, class... Arguments>
+void start_iterator(void (*kernel)(Iterator, Parameters...), const Launch& launch, const Problem& problem,
+                    const Arguments&... arguments) {
+  start_silent_iterator(kernel, launch, problem, arguments..., launch.sink);
 }
 
 struct Batch {
@@ -52,7 +60,7 @@ __device__ __forceinline__ uint32_t divide(const Divider& divider, uint32_t n) {
 
 // Problem::locate for a whole batch. With a 32-bit Count it takes a fraction of the instructions.
 template <class Count>
-__device__ __forceinline__ void locate(const Walk& walk, const Batch& batch, Offsets (&offsets)[kInFlight]) {
+__device__ __forceinline__ void locate(const Iterator& iter, const Batch& batch, Offsets (&offsets)[kInFlight]) {
   const auto advance = [](Offsets& offset, const Offsets& stride, uint64_t steps) {
     offset.index += steps * static_cast<Count>(stride.index);
     offset.table += steps * static_cast<Count>(stride.table);
@@ -62,8 +70,8 @@ __device__ __forceinline__ void locate(const Walk& walk, const Batch& batch, Off
 #pragma unroll
   for (int slot = 0; slot < kInFlight; ++slot) rests[slot] = static_cast<Count>(batch.units[slot]);
 #pragma unroll 1
-  for (int number = 0; number < walk.rank; ++number) {
-    const Axis& axis = walk.axes[number];
+  for (int number = 0; number < iter.rank; ++number) {
+    const Axis& axis = iter.axes[number];
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
       const Count outer = divide(axis.divider, rests[slot]);
@@ -98,90 +106,91 @@ __device__ __forceinline__ void locate_dense(const Problem& problem, const int64
 }
 
 // Finds the offsets of a batch's units, and reads their indices. Returns whether one of those offends.
-__device__ __forceinline__ bool select(const Walk& walk, Batch& batch) {
+__device__ __forceinline__ bool select(const Iterator& iter, Batch& batch) {
   Offsets offsets[kInFlight] = {};
-  walk.is_narrow ? locate<uint32_t>(walk, batch, offsets) : locate<uint64_t>(walk, batch, offsets);
+  iter.is_narrow ? locate<uint32_t>(iter, batch, offsets) : locate<uint64_t>(iter, batch, offsets);
   auto& raws = batch.raw_indices;
-  if (walk.index.data == nullptr) {
+  if (iter.index.data == nullptr) {
 #pragma unroll
     for (int64_t& raw : raws) raw = 0;
-  } else if (walk.index.is_64_bit) {
+  } else if (iter.index.is_64_bit) {
 #pragma unroll
-    for (int slot = 0; slot < kInFlight; ++slot) raws[slot] = load<int64_t>(walk.index.data + offsets[slot].index);
+    for (int slot = 0; slot < kInFlight; ++slot) raws[slot] = load<int64_t>(iter.index.data + offsets[slot].index);
   } else {
 #pragma unroll
-    for (int slot = 0; slot < kInFlight; ++slot) raws[slot] = load<int32_t>(walk.index.data + offsets[slot].index);
+    for (int slot = 0; slot < kInFlight; ++slot) raws[slot] = load<int32_t>(iter.index.data + offsets[slot].index);
   }
   bool offends = false;
 #pragma unroll
   for (int slot = 0; slot < kInFlight; ++slot) {
-    const int64_t index = batch.indices[slot] = walk.rule.resolve(raws[slot]);
-    offends |= walk.rule.offends(index);
-    batch.is_selected[slot] = batch.exists[slot] && walk.rule.selects(index);
-    batch.table[slot] = offsets[slot].table + (batch.is_selected[slot] ? index * walk.indexed_stride : 0);
+    const int64_t index = batch.indices[slot] = iter.rule.resolve(raws[slot]);
+    offends |= iter.rule.offends(index);
+    batch.is_selected[slot] = batch.exists[slot] && iter.rule.selects(index);
+    batch.table[slot] = offsets[slot].table + (batch.is_selected[slot] ? index * iter.indexed_stride : 0);
     batch.dense[slot] = offsets[slot].dense;
   }
   return offends;
 }
 
 // Counts the index in one slot, if it offends, for `units` units from `unit` on.
-__device__ __forceinline__ void tally_slot(const Walk& walk, const Batch& batch, int slot, int64_t unit, int units,
-                                           Tally& tally) {
-  if (!batch.exists[slot] || !walk.rule.offends(batch.indices[slot])) return;
-  const int64_t position = walk.position(unit, {0, batch.table[slot], 0}, 0);
-  tally.add({position, batch.raw_indices[slot], {0, 0}}, units * walk.unit.elements);
+__device__ __forceinline__ void tally_slot(const Iterator& iter, const Batch& batch, int slot, int64_t unit, int units,
+                                           FaultRecord& tally) {
+  if (!batch.exists[slot] || !iter.rule.offends(batch.indices[slot])) return;
+  const int64_t position = iter.position(unit, {0, batch.table[slot], 0}, 0);
+  tally.add({position, batch.raw_indices[slot], {0, 0}}, units * iter.unit.elements);
 }
 
-__device__ __forceinline__ int64_t first_own_unit(const Walk& walk) {
-  return own_thread() < walk.threads ? own_thread() : walk.units;
+__device__ __forceinline__ int64_t first_own_unit(const Iterator& iter) {
+  return own_thread() < iter.threads ? own_thread() : iter.units;
 }
 
 // Calls `body(batch)` for units `first`, `first + step` and so on. Returns whether an index in them offends.
 template <class Body>
-__device__ __forceinline__ bool for_each_batch(const Walk& walk, int64_t first, int64_t step, const Body& body) {
+__device__ __forceinline__ bool for_each_batch(const Iterator& iter, int64_t first, int64_t step, const Body& body) {
   bool offends = false;
 #pragma unroll 1
-  for (; first < walk.units; first += kInFlight * step) {
+  for (; first < iter.units; first += kInFlight * step) {
     Batch batch;
 #pragma unroll
     for (int slot = 0; slot < kInFlight; ++slot) {
-      batch.exists[slot] = first + slot * step < walk.units;
+      batch.exists[slot] = first + slot * step < iter.units;
       batch.units[slot] = batch.exists[slot] ? first + slot * step : first;
     }
-    offends |= select(walk, batch);
+    offends |= select(iter, batch);
     body(batch);
   }
   return offends;
 }
 
 template <class Body>
-__device__ __forceinline__ bool for_each_own_batch(const Walk& walk, const Body& body) {
-  return for_each_batch(walk, first_own_unit(walk), walk.threads, body);
+__device__ __forceinline__ bool for_each_own_batch(const Iterator& iter, const Body& body) {
+  return for_each_batch(iter, first_own_unit(iter), iter.threads, body);
 }
 
 // Every thread of the block must call this, with what it saw in its own units.
-__device__ __forceinline__ void report_own_units(const Walk& walk, const Sink& sink, bool bad_index, uint64_t seen) {
+__device__ __forceinline__ void report_own_units(const Iterator& iter, const Sink& sink, bool bad_index,
+                                                 uint64_t seen) {
   // By batches again, so that a launch of nothing but bad indices is not much slower than a clean one.
-  report(sink, kBadIndex, bad_index && walk.reports_indices, [&](Tally& tally) {
-    for_each_own_batch(walk, [&](const Batch& batch) {
+  report(sink, kBadIndex, bad_index && iter.reports_indices, [&](FaultRecord& tally) {
+    for_each_own_batch(iter, [&](const Batch& batch) {
 #pragma unroll
-      for (int slot = 0; slot < kInFlight; ++slot) tally_slot(walk, batch, slot, batch.units[slot], 1, tally);
+      for (int slot = 0; slot < kInFlight; ++slot) tally_slot(iter, batch, slot, batch.units[slot], 1, tally);
     });
   });
-  report(sink, kBadValue, walk.finite.fails(seen), [&](Tally& tally) {
+  report(sink, kBadValue, iter.finite.fails(seen), [&](FaultRecord& tally) {
 #pragma unroll 1
-    for (int64_t unit = first_own_unit(walk); unit < walk.units; unit += walk.threads)
-      tally_values(walk, unit, 0, walk.unit.elements, tally);
+    for (int64_t unit = first_own_unit(iter); unit < iter.units; unit += iter.threads)
+      tally_values(iter, unit, 0, iter.unit.elements, tally);
   });
 }
 
 // Calls `body(batch)` for each of the thread's batches, and then reports what was wrong in them.
 // The body returns the finiteness marks of the values that it read.
 template <class Body>
-__device__ __forceinline__ void visit(const Walk& walk, const Sink& sink, const Body& body) {
+__device__ __forceinline__ void visit(const Iterator& iter, const Sink& sink, const Body& body) {
   uint64_t seen = 0;
-  const bool bad_index = for_each_own_batch(walk, [&](const Batch& batch) { seen |= body(batch); });
-  report_own_units(walk, sink, bad_index, seen);
+  const bool bad_index = for_each_own_batch(iter, [&](const Batch& batch) { seen |= body(batch); });
+  report_own_units(iter, sink, bad_index, seen);
 }
 
 // Loads the selected values of a batch, and zeros for the rest. Returns their finiteness marks.

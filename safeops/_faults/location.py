@@ -18,6 +18,7 @@ import torch.fx
 from torch.nn import Module
 
 from safeops import _torch_internals
+from safeops._native import library
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -26,7 +27,7 @@ _LONGEST_DESCRIPTION = 80
 CALL_SITE_MARK = "safeops_call_site"  # in the meta of a node that Dynamo traced under the guard
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     filename: str
     lineno: int
     function: str
@@ -38,16 +39,18 @@ class ModuleName(NamedTuple):
     root: str  # the outermost module's class
 
 
-class Place(NamedTuple):
-    line: Line | None  # the nearest outside torch and safeops
-    user_line: Line | None  # the nearest outside any library, if `line` is inside one
+class Location(NamedTuple):
+    line: SourceLine | None  # the nearest outside torch and safeops
+    user_line: SourceLine | None  # the nearest outside any library, if `line` is inside one
     module: ModuleName | None
     is_traced: bool = False  # then `module` is relative to the compiled region
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> Place:
+    def from_json(cls, fields: list[Any]) -> Location:
         line, user_line, module, is_traced = fields
-        return cls(line and Line(*line), user_line and Line(*user_line), module and ModuleName(*module), is_traced)
+        return cls(
+            line and SourceLine(*line), user_line and SourceLine(*user_line), module and ModuleName(*module), is_traced
+        )
 
 
 class _Origin(enum.Enum):
@@ -70,30 +73,30 @@ class _Replica(threading.local):
     """Set on the thread that runs a replica, whose stack lacks the DataParallel and its callers."""
 
     number: int | None = None
-    origin: Place | None = None  # its `module` is the one that was replicated
+    origin: Location | None = None  # its `module` is the one that was replicated
 
 
 replica = _Replica()
 
 
-def current_place() -> Place:
+def current_location() -> Location:
     line, user_line, calls = _walk_stack()
     module = _name(calls[0].f_locals["self"], calls[-1].f_locals["self"]) if calls else None
-    return _from_origin(Place(line, user_line, module))
+    return _from_origin(Location(line, user_line, module))
 
 
-def nearest_line(skipped: int = 0) -> Line | None:
-    """The current place's `line`, without the cost of the rest. The last `skipped` calls are known to be internal."""
+def nearest_line(skipped: int = 0) -> SourceLine | None:
+    """The current location's `line`, without the cost of the rest. The last `skipped` calls must be internal."""
     frame: FrameType | None = sys._getframe(1 + skipped)
     while frame is not None and _origin(frame.f_code.co_filename) is _Origin.INTERNAL:
         frame = frame.f_back
     if frame is None or frame.f_code.co_filename == threading.__file__:
         return replica.origin and replica.origin.line
-    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
 def module_attributes() -> list[str] | None:
-    """Those that lead from the outermost running module to the innermost, once `current_place` has named it."""
+    """Those that lead from the outermost running module to the innermost, once `current_location` has named it."""
     calls = _walk_stack()[2]
     if not calls:
         return None
@@ -130,15 +133,15 @@ def is_internal(frame: FrameType) -> bool:
     return _origin(frame.f_code.co_filename) is _Origin.INTERNAL
 
 
-def is_users(line: Line) -> bool:
+def is_users(line: SourceLine) -> bool:
     return _origin(line.filename) is _Origin.USER
 
 
-def _from_origin(place: Place) -> Place:
+def _from_origin(location: Location) -> Location:
     origin = replica.origin
     if origin is None:
-        return place
-    line, user_line, module, _ = place
+        return location
+    line, user_line, module, _ = location
     if line is None or line.filename == threading.__file__:
         line, user_line = origin.line, origin.user_line
     elif user_line is None and not is_users(line):
@@ -146,10 +149,10 @@ def _from_origin(place: Place) -> Place:
     if module and module.path is not None and origin.module:
         path = ".".join(filter(None, (origin.module.path, module.path)))
         module = ModuleName(path, module.description, origin.module.root)
-    return Place(line, user_line, module)
+    return Location(line, user_line, module)
 
 
-def _walk_stack() -> tuple[Line | None, Line | None, list[FrameType]]:
+def _walk_stack() -> tuple[SourceLine | None, SourceLine | None, list[FrameType]]:
     """A Place's two lines, and the frames of the running modules, innermost first."""
     line = user_line = None
     calls = []
@@ -165,29 +168,29 @@ def _walk_stack() -> tuple[Line | None, Line | None, list[FrameType]]:
         ):
             is_located = origin is _Origin.USER
             if line is None:
-                line = Line(code.co_filename, frame.f_lineno, code.co_name)
+                line = SourceLine(code.co_filename, frame.f_lineno, code.co_name)
             elif is_located:
-                user_line = Line(code.co_filename, frame.f_lineno, code.co_name)
+                user_line = SourceLine(code.co_filename, frame.f_lineno, code.co_name)
         frame = frame.f_back
     return line, user_line, calls
 
 
-def traced_place_as_json() -> str:
-    return json.dumps(_traced_place(), separators=(",", ":"))
+def traced_location_as_json() -> str:
+    return json.dumps(_traced_location(), separators=(",", ":"))
 
 
-def _traced_place() -> Place:
+def _traced_location() -> Location:
     """The place of the call that torch.compile or torch.export is tracing."""
     frames = _torch_internals.traced_frames()
     if not frames:
-        return current_place()._replace(is_traced=True)
-    lines = [Line(*frame[:3]) for frame in frames if _origin(frame.filename) is not _Origin.INTERNAL]
+        return current_location()._replace(is_traced=True)
+    lines = [SourceLine(*frame[:3]) for frame in frames if _origin(frame.filename) is not _Origin.INTERNAL]
     own_lines = [line for line in lines if _origin(line.filename) is _Origin.USER]
     modules = [frame.module for frame in frames if frame.module is not None]
     name = _name(modules[0], modules[-1]) if modules else None
     if name and "invoke_subgraph" in _torch_internals.enclosing_operators():  # one trace serves every instance
         name = name._replace(path=None)
-    return Place(
+    return Location(
         lines[0] if lines else None,
         own_lines[0] if own_lines and own_lines[0] != lines[0] else None,
         name,
@@ -195,13 +198,13 @@ def _traced_place() -> Place:
     )
 
 
-def resolve(noted: Place | None) -> Place:
+def resolve(noted: Location | None) -> Location:
     """Where a call is now, given what was noted earlier about it.
 
     One compiled graph can serve many instances of a layer, so only the running stack knows which.
     """
     if (noted := noted or _noted_on_running_node()) is None:
-        return current_place()
+        return current_location()
     if not noted.is_traced:
         return noted
     line, user_line, calls = _walk_stack()
@@ -215,7 +218,7 @@ def resolve(noted: Place | None) -> Place:
     if noted.line:
         outside = user_line or (line if line and is_users(line) else None)  # a region may be all a library's code
         line, user_line = noted.line, None if is_users(noted.line) else noted.user_line or outside
-    return _from_origin(Place(line, user_line, name))
+    return _from_origin(Location(line, user_line, name))
 
 
 def _paths_to_root(traced: ModuleName, running: Module) -> list[str]:
@@ -236,12 +239,12 @@ def shown_path(path: str) -> str:
     return ".".join(name for name in path.split(".") if name not in _torch_internals.WRAPPER_ATTRIBUTES)
 
 
-def _noted_on_running_node() -> Place | None:
+def _noted_on_running_node() -> Location | None:
     """The backend "eager" runs Dynamo's graph as it is, with no check op to carry the call site."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and _origin(frame.f_code.co_filename) is _Origin.INTERNAL:
         if mark := _torch_internals.meta_of_running_node(frame).get(CALL_SITE_MARK):
-            return Place.from_json(json.loads(mark[0]))
+            return Location.from_json(json.loads(mark[0]))
         frame = frame.f_back
     return None
 
@@ -264,7 +267,7 @@ def _name(module: Module, outermost: Module) -> ModuleName:
     if known and known.shapes == shapes:
         is_same = known.name.root == type(outermost).__name__ and _follow(outermost, known.attributes) is module
         # Checkpointing runs a part of the model again in backward, without the modules around it.
-        if is_same or _torch_internals.in_backward():
+        if is_same or library.in_backward():
             return known.name
     path = next((path for path, candidate in outermost.named_modules() if candidate is module), None)
     if path is None:

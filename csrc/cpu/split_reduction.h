@@ -1,4 +1,4 @@
-// Note [Two halves]
+// Note [Split reduction]
 //
 // Threads that split scattered rows by destination each end up streaming the whole source, because
 // the hardware prefetches their neighbours' rows too; and narrow rows cannot be split that way at all.
@@ -13,26 +13,26 @@ namespace safeops::cpu {
 
 // Runs body(begin, end) over parts of a table of `count` totals.
 template <class Body>
-Findings on_every_part(int64_t count, const Body& body) {
+FaultFlags on_every_part(int64_t count, const Body& body) {
   const int64_t parts = task_count(count * 8);
-  return gather_findings(
+  return merge_over_tasks(
       parts, [&](int64_t part) { return body(split_point(count, part, parts), split_point(count, part + 1, parts)); });
 }
 
 template <class T, Action kAction>
-Findings merge_totals(const Job& job, char* table, const Wide<T>* second, Wide<T> identity, int64_t count) {
+FaultFlags merge_totals(const Job& job, char* table, const Wide<T>* second, Wide<T> identity, int64_t count) {
   using W = Wide<T>;
-  using Word = std::conditional_t<sizeof(W) == 4, uint32_t, uint64_t>;
+  using Word = WordOf<W>;
   const bool is_shared = job.is_in_place && std::is_same_v<T, W>;
   return on_every_part(count, [&](int64_t begin, int64_t end) {
     constexpr int64_t kRow = 64;
-    Findings found;
+    FaultFlags found;
     // Only a sum in its own dtype can go wrong here. The terms of the rest have been tested, or will show later.
     const bool is_checked = kAction == Action::kSum && std::is_same_v<T, W> && job.problem.finite.enabled();
-    const ElementUpdater<W, kAction> elements{job, found, is_checked ? job.problem.finite : MagnitudeTest{}};
+    const MagnitudeTest finite = is_checked ? job.problem.finite : MagnitudeTest{};
     const MagnitudeTest screen = is_checked ? huge_addend_test(job.dtype) : MagnitudeTest{};
-    RowUpdater<W, kAction> updater{elements, {kRow, {0, sizeof(W), sizeof(W)}}, screen};
-    return vectorised([&] {
+    RowUpdater<W, kAction> updater{{job, found, finite, screen}, {kRow, {0, sizeof(W), sizeof(W)}}};
+    return with_simd([&] {
       for (int64_t at = begin; at < end; at += kRow) {
         updater.unit.elements = std::min(kRow, end - at);
         char *const totals = table + at * sizeof(W), *const terms =
@@ -45,23 +45,23 @@ Findings merge_totals(const Job& job, char* table, const Wide<T>* second, Wide<T
           if (!is_unreached(i)) updater.elements.visit(totals + i * sizeof(W), terms + i * sizeof(W), 0);
         }
       }
-      return updater.findings();
+      return updater.flags();
     });
   });
 }
 
 // Applies a whole reduction whose table holds Wide<T>, and has `count` of them with no gap (0 if it has gaps).
 template <class T>
-Findings update_all(const Job& job, const Problem& rows, int64_t count) {
+FaultFlags update_all(const Job& job, const Problem& rows, int64_t count) {
   using W = Wide<T>;
   if constexpr (std::is_floating_point_v<W> || std::is_same_v<W, uint64_t>) {
     const Reduction& reduction = job.reduction;
-    if (reduction.action != Action::kProduct && !reduction.is_scaled && suits_halves(rows, count)) {
+    if (reduction.action != Action::kProduct && !reduction.is_scaled && suits_split_reduction(rows, count)) {
       const auto second = new_scratch<W>(count);
       const W identity = reduction.action == Action::kSum ? static_cast<W>(-0.0) : reduction.identity<W>();
       on_every_part(count, [&](int64_t begin, int64_t end) {
         std::fill(second.get() + begin, second.get() + end, identity);
-        return Findings{};
+        return FaultFlags{};
       });
       const Problem early = slice(rows, 0, 0, rows.units / 2);
       Problem late = slice(rows, 0, rows.units / 2, rows.units);
@@ -69,8 +69,8 @@ Findings update_all(const Job& job, const Problem& rows, int64_t count) {
       if (reduction.action == Action::kSum) late.finite = {};  // the merge will see what it made
       const int64_t threads = reader_tasks(rows);
       const Writers first(early, 0, threads - threads / 2), last(late, 0, std::max<int64_t>(threads / 2, 1));
-      Findings found = gather_findings(first.tasks() + last.tasks(), [&](int64_t task) {
-        return update<T>(job, task < first.tasks() ? first.share(task) : last.share(task - first.tasks()));
+      FaultFlags found = merge_over_tasks(first.tasks() + last.tasks(), [&](int64_t task) {
+        return update<T>(job, task < first.tasks() ? first.partition(task) : last.partition(task - first.tasks()));
       });
       const auto merge = reduction.action == Action::kSum   ? merge_totals<T, Action::kSum>
                          : reduction.action == Action::kMax ? merge_totals<T, Action::kMax>
@@ -79,7 +79,7 @@ Findings update_all(const Job& job, const Problem& rows, int64_t count) {
       return found;
     }
   }
-  return on_every_writer(Writers(rows), [&](const Share& share) { return update<T>(job, share); });
+  return on_every_writer(rows, [&](const Partition& partition) { return update<T>(job, partition); });
 }
 
 }  // namespace safeops::cpu

@@ -1,4 +1,4 @@
-// Exact accounts of offenders. Hot loops only keep a flag; once it is set, they walk the same
+// Exact accounts of offenders. Hot loops only keep a flag; once it is set, they read the same
 // units again with the functions here.
 #pragma once
 
@@ -11,10 +11,10 @@ namespace safeops {
 struct Offender {
   int64_t position;
   int64_t index;  // the index at that position, as it was passed
-  Bits value;     // the non-finite element, if that is the offence
+  Bits value;     // the non-finite element, if that is the fault
 };
 
-struct Tally {
+struct FaultRecord {
   int64_t count = 0;
   Offender first{INT64_MAX, 0, {0, 0}};
   int64_t lowest = INT64_MAX;
@@ -24,7 +24,7 @@ struct Tally {
     merge({times, offender, offender.index, offender.index});
   }
 
-  SAFEOPS_INLINE void merge(const Tally& other) {
+  SAFEOPS_INLINE void merge(const FaultRecord& other) {
     count += other.count;
     if (other.first.position < first.position) first = other.first;
     if (other.lowest < lowest) lowest = other.lowest;
@@ -35,11 +35,11 @@ struct Tally {
 // In order of rank: a call reports the first kind that it found.
 // `x[i, j]` has several index tensors, and each is tallied apart.
 inline constexpr int kMostSubscripts = 4;
-enum Offence { kBadOffset, kBadIndex, kBadValue = kBadIndex + kMostSubscripts, kBadScale, kOverflow, kOffences };
+enum FaultKind { kBadOffset, kBadIndex, kBadValue = kBadIndex + kMostSubscripts, kBadScale, kOverflow, kFaultKinds };
 
 struct Fault {
-  Offence offence;
-  Tally tally;
+  FaultKind kind;
+  FaultRecord tally;
   uint64_t sequence_number = 0;  // orders faults in time
   uint64_t context = 0;          // names the launch: see Slot
   uint64_t repeats = 0;
@@ -50,7 +50,7 @@ inline uint64_t next_sequence_number() {
   return last.fetch_add(1, std::memory_order_relaxed) + 1;
 }
 
-SAFEOPS_INLINE void tally_index(const Problem& problem, int64_t unit, Tally& tally) {
+SAFEOPS_INLINE void tally_index(const Problem& problem, int64_t unit, FaultRecord& tally) {
   const Offsets offsets = problem.locate(unit);
   const int64_t raw = problem.index.at(offsets.index);
   if (!problem.rule.offends(problem.rule.resolve(raw))) return;
@@ -58,7 +58,7 @@ SAFEOPS_INLINE void tally_index(const Problem& problem, int64_t unit, Tally& tal
 }
 
 // Looks at elements [begin, end) of one unit, on the side that the op reads.
-SAFEOPS_INLINE void tally_values(const Problem& problem, int64_t unit, int64_t begin, int64_t end, Tally& tally) {
+SAFEOPS_INLINE void tally_values(const Problem& problem, int64_t unit, int64_t begin, int64_t end, FaultRecord& tally) {
   const Offsets offsets = problem.locate(unit);
   int64_t raw = problem.index.at(offsets.index);
   const int64_t index = problem.rule.resolve(raw);
