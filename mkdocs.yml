@@ -72,6 +72,7 @@ nav:
   - For contributors:
       - architecture.md
       - testing.md
+      - benchmarks.md
       - kernels.md
       - torch-internals.md
   - changelog.md
