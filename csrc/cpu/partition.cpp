@@ -17,6 +17,8 @@ constexpr int64_t kTermsPerTotalToSplitReduction = 6;
 constexpr int64_t kSamples = 512;
 // An element of a larger table misses the second-level cache, and takes about as long as moving kMissBytes.
 constexpr int64_t kSecondLevelBytes = 2 << 20, kMissBytes = 128;
+// With fewer, dealing out the owners and passing the index to another core cost more than that core saves.
+constexpr int64_t kLeastMissesToShare = 8192;
 
 // The outermost axis that the index does not select along and that gives every task a part, or -1.
 int axis_to_split(const Problem& problem, int64_t tasks) {
@@ -94,7 +96,9 @@ Partition Writers::partition(int64_t task) const {
 int64_t miss_cost(const Problem& problem) {
   constexpr int64_t kPairs = 16;
   const IndexRule& rule = problem.rule;
-  if (rule.size * problem.indexed_stride <= kSecondLevelBytes || task_count(problem.units * kMissBytes) < 2) return 0;
+  if (rule.size * problem.indexed_stride <= kSecondLevelBytes || problem.units < kLeastMissesToShare ||
+      task_count(problem.units * kMissBytes) < 2)
+    return 0;
   const auto index_of = [&](int64_t unit) { return rule.resolve(problem.index.at(problem.locate(unit).index)); };
   int64_t votes = 0;  // neighbours that share a cache line, as along a row, vote against
   for (int64_t pair = 0; pair < kPairs; ++pair) {

@@ -62,7 +62,7 @@ class Writers {
   Owners owners_;
 };
 
-// The `unit_cost` of a problem whose units each miss the caches, or else 0.
+// The `unit_cost` of a problem with enough units that each miss the caches, or else 0.
 int64_t miss_cost(const Problem& problem);
 // If each element of a row has a cache line of its own, as in a transposed table: the threads that are worth waking
 // to take some columns each. Otherwise 1.

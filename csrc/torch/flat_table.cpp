@@ -10,6 +10,22 @@ namespace {
 // A table that is only read is copied unless it is this many times the size of its index.
 constexpr int64_t kLeastElementsPerIndexToStep = 4;
 
+// The dimensions that the index counts through.
+struct Span {
+  at::IntArrayRef sizes, strides;
+};
+
+Span span_of(const Tensor& table, const Indexing& indexing) {
+  return {table.sizes().slice(indexing.dim, indexing.span), table.strides().slice(indexing.dim, indexing.span)};
+}
+
+int64_t common_stride(const Span& span) {
+  int64_t stride = 0;
+  for (size_t dim = 0; dim < span.sizes.size(); ++dim)
+    stride = std::gcd(stride, span.sizes[dim] > 1 ? span.strides[dim] : 0);
+  return stride;
+}
+
 // The one stride that steps through all of these dimensions, if there is one.
 std::optional<int64_t> merged_stride(at::IntArrayRef sizes, at::IntArrayRef strides) {
   int64_t stride = 0, count = 1;
@@ -38,6 +54,20 @@ bool are_nested(at::IntArrayRef sizes, at::IntArrayRef strides) {
 
 }  // namespace
 
+at::DimVector steps_of(const Tensor& table, const Indexing& indexing) {
+  const Span span = span_of(table, indexing);
+  const int64_t stride = common_stride(span);
+  at::DimVector steps;
+  for (int64_t dim = 0; dim < indexing.span; ++dim)
+    steps.push_back(span.sizes[dim] > 1 ? span.strides[dim] / stride : 0);
+  return steps;
+}
+
+bool needs_steps(const Tensor& table, const Indexing& indexing) {
+  const auto [sizes, strides] = span_of(table, indexing);
+  return table.numel() > 0 && !merged_stride(sizes, strides);
+}
+
 FlatTable::FlatTable(const Tensor& table, const Tensor& index, const Indexing& indexing, const CheckConfig& check,
                      bool is_written)
     : table_(table), index_(index), indexing_(indexing), check_(check) {
@@ -45,12 +75,12 @@ FlatTable::FlatTable(const Tensor& table, const Tensor& index, const Indexing& i
   require_one_device(table, index);
   whole_ = view_ = view_of(table, is_written);
   if (indexing.span == 1) return;
-  const auto sizes = table.sizes().slice(indexing.dim, indexing.span),
-             strides = table.strides().slice(indexing.dim, indexing.span);
+  const auto [sizes, strides] = span_of(table, indexing);
   const int64_t size = c10::multiply_integers(sizes);
   if (const auto stride = table.numel() == 0 ? 1 : merged_stride(sizes, strides)) {
     replace_span(size, *stride);
-  } else if (is_written || (size / kLeastElementsPerIndexToStep > index.numel() && are_nested(sizes, strides))) {
+  } else if (is_written || indexing.counts_steps ||
+             (size / kLeastElementsPerIndexToStep > index.numel() && are_nested(sizes, strides))) {
     step_through_memory();
   } else {
     copy_ = table.flatten(indexing.dim, indexing.dim + indexing.span - 1);
@@ -67,34 +97,35 @@ void FlatTable::replace_span(int64_t size, int64_t stride) {
 }
 
 void FlatTable::step_through_memory() {
-  const auto sizes = table_.sizes().slice(indexing_.dim, indexing_.span),
-             strides = table_.strides().slice(indexing_.dim, indexing_.span);
-  int64_t stride = 0, last_step = 0;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) stride = std::gcd(stride, sizes[dim] > 1 ? strides[dim] : 0);
+  steps_ = steps_of(table_, indexing_);
+  int64_t last_step = 0;
+  for (int64_t dim = 0; dim < indexing_.span; ++dim) last_step += (table_.size(indexing_.dim + dim) - 1) * steps_[dim];
+  replace_span(last_step + 1, common_stride(span_of(table_, indexing_)));
+  stepping_index_ = indexing_.counts_steps ? index_ : index_in_steps();
+}
 
+Tensor FlatTable::index_in_steps() const {
+  const at::IntArrayRef sizes = span_of(table_, indexing_).sizes;
   Subscripts task{};
   const int64_t size = c10::multiply_integers(sizes);
   for (int64_t dim = 0, weight = size; dim < indexing_.span; ++dim) {
     weight /= sizes[dim];
-    steps_.push_back(sizes[dim] > 1 ? strides[dim] / stride : 0);
     if (sizes[dim] == 1) continue;
     require(task.steps.rank < kMaxAxes, "an op can visit at most 25 dimensions that cannot be merged");
-    task.steps.axes[task.steps.rank++] = {weight, steps_.back(), Divider::by(weight)};
-    last_step += (sizes[dim] - 1) * steps_.back();
+    task.steps.axes[task.steps.rank++] = {weight, steps_[dim], Divider::by(weight)};
   }
-  replace_span(last_step + 1, stride);
 
-  const Tensor index = index_.contiguous();
+  const Tensor index = index_.contiguous(), in_steps = empty(index, index.sizes(), at::kLong);
   const IndexRule rule{.size = size, .wrap = indexing_.wraps ? size : 0};
-  stepping_index_ = empty(index, index.sizes(), at::kLong);
   task.items = task.count = index.numel();
   task.part_count = task.rank = 1;
   task.parts[0] = {array_of(index_view_of(index)), rule, 1};
   task.axes[0].strides[0] = index.element_size();
   task.reports = static_cast<bool>(check_.index_name);
-  task.flat = view_of(stepping_index_, true).data;
+  task.flat = view_of(in_steps, true).data;
   launch(plan_task(&task, task.items, 32, task.reports), index, check_,
          [&] { return index_scan_operands(check_.index_name, index_, rule, indexing_.dim); });
+  return in_steps;
 }
 
 Request FlatTable::request(Action action, const View& dense) const {

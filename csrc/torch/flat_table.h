@@ -5,8 +5,13 @@
 
 namespace safeops::ops::kernels {
 
-// If no single stride steps through those dimensions, as in a transposed matrix, a launch first turns the index into
-// steps through the table's memory, and checks it. So the cost is O(indices) whatever the strides.
+// How many steps of their greatest common stride each of those dimensions takes through the table's memory.
+at::DimVector steps_of(const Tensor& table, const Indexing& indexing);
+// Whether no single stride steps through them, as in a transposed matrix.
+bool needs_steps(const Tensor& table, const Indexing& indexing);
+
+// Where steps are needed, a launch first turns the index into them and checks it, unless it counts them already.
+// So the cost is O(indices) whatever the strides.
 class FlatTable {
  public:
   FlatTable(const Tensor& table, const Tensor& index, const Indexing& indexing, const CheckConfig& check,
@@ -17,6 +22,7 @@ class FlatTable {
 
  private:
   void step_through_memory();
+  Tensor index_in_steps() const;
   void replace_span(int64_t size, int64_t stride);
   Text index_name() const { return steps_.empty() ? check_.index_name : Text(); }
 

@@ -31,6 +31,9 @@ struct Indexing {
   std::string dense_axes{};
   bool wraps = false;  // negative indices count from the end
   int64_t span = 1;    // by slice only: the index counts through this many dimensions, as if they were flattened
+  // The index has been checked, and counts steps through one table's memory. Only a kernel may be given it, with that
+  // table.
+  bool counts_steps = false;
 
   bool is_by_element() const { return batch_dims == kByElement; }
 

@@ -134,11 +134,13 @@ Tensor flatten_subscripts(const Tensor& table, c10::ArrayRef<Subscript> parts, a
     task.axes[axis] = {size, Divider::by(std::max<int64_t>(size, 1)), {}};
   }
   const int gaps = static_cast<int>(shape.size() - broadcast_shape.size());
+  const at::DimVector steps = indexing.counts_steps ? steps_of(table, indexing) : at::DimVector();
   int64_t weight = 1;
   for (int number = task.part_count - 1, gap = 0; number >= 0; --number) {
     const Tensor& index = parts[number].index;
     const int64_t size = table.size(parts[number].dim);
-    task.parts[number] = {{}, {.size = size, .wrap = size}, std::exchange(weight, weight * size)};
+    task.parts[number] = {{}, {.size = size, .wrap = size}, indexing.counts_steps ? steps[number] : weight};
+    weight *= size;
     if (!index.defined()) {
       task.axes[gap++].strides[number] = 1;
       continue;

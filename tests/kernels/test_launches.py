@@ -22,8 +22,6 @@ KNOWN_MISSES = {
     ("cross_entropy label_smoothing", "forward with gradients"): ((15, 1), (15, 0)),
     # The number is put in a tensor, which is then scanned as any source is.
     ("scatter_ add a number", "forward"): ((3, 1), (2, 0)),
-    # The flattened index is turned into steps through memory.
-    ("index_put_ 2 indices, transposed", "forward"): ((3, 1), (3, 0)),
     # No atomic is 16 bytes wide on every card, so the terms are sorted.
     ("index_add_ complex128", "forward"): ((6, 1), (5, 0)),
 }

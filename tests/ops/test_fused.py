@@ -132,6 +132,49 @@ def test_long_subscripts_on_several_threads(shapes, layout, set_threads):
     assert fields(fault, "argument", "position", "count") == ("indices[1]", tuple(n - 1 for n in columns.shape), 1)
 
 
+MEMORY_ORDERS = {
+    "reversed": lambda memory: memory.view(8, 6, 5).permute(2, 1, 0),
+    "rotated": lambda memory: memory.view(6, 8, 5).permute(2, 0, 1),
+    "with gaps": lambda memory: memory.as_strided((5, 6, 4), (2, 40, 10), 1),
+    "one wide": lambda memory: memory.as_strided((5, 1, 4), (3, 7, 45), 2),
+}
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("dims", [(0, 1), (1, 2), (0, 2), (0, 1, 2)], ids=str)
+@pytest.mark.parametrize("order", MEMORY_ORDERS)
+def test_subscripts_written_in_any_order_of_memory(order, dims, accumulate, has_gradient, device):
+    view, memory = MEMORY_ORDERS[order], whole_numbers((240,), torch.float32, device)
+    parts = [torch.tensor(part, device=device) for part in ([4, -5, 2], [0, -1, 0], [3, 0, -3])]
+    subscript = tuple(parts[dim] if dim in dims else slice(None) for dim in range(3))
+    indices = [parts[dim] if dim in dims else None for dim in range(dims[-1] + 1)]
+    values = whole_numbers(view(memory)[subscript].shape, torch.float32, device).requires_grad_(has_gradient)
+    expected, written = memory.clone(), memory.clone()
+    torch.ops.aten.index_put_(view(expected), indices, values, accumulate)
+    with safeops.guard(on_fault="defer", finite="all"):
+        torch.ops.aten.index_put_(view(written), indices, values, accumulate)
+    assert_equal(written, expected)
+    if has_gradient:
+        assert_equal(*(torch.autograd.grad(each @ memory, values)[0] for each in (written, expected)))
+
+
+@pytest.mark.parametrize("order", MEMORY_ORDERS)
+def test_faults_of_subscripts_in_any_order_of_memory(order, device):
+    memory = torch.zeros(240, device=device)
+    table, values = MEMORY_ORDERS[order](memory), torch.full((3,), 3e38, device=device)
+    rows, middle, columns = (torch.tensor(part, device=device) for part in ([1, 4, 4], [0, 0, 0], [2, 3, 3]))
+    fault = fault_of(safeops.index_put_, table, (rows + 1, middle, columns), values)
+    assert fields(fault, "argument", "position", "value", "count") == ("indices[0]", (1,), 5, 2)
+    assert not memory.any()
+    fault = fault_of(safeops.index_put_, table, (rows, middle, columns), values, True)
+    assert fields(fault, "argument", "position") == ("output", (4, 0, 3))
+    memory.zero_()
+    with safeops.collect():
+        safeops.index_put_(table, (rows + 1, middle, columns), values)
+    assert (table.nonzero().tolist(), memory.count_nonzero()) == ([[2, 0, 2]], 1)
+
+
 def test_values_are_scanned_with_the_subscripts(device):
     table, index = torch.zeros(5, 5, 8, device=device), torch.tensor([1, 2, 4], device=device)
     values = torch.ones(3, 1, 8, device=device)

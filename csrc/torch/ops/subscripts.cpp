@@ -4,7 +4,9 @@
 #include <ATen/ops/arange.h>
 
 #include "torch/allocation.h"
+#include "torch/flat_table.h"
 #include "torch/kernels.h"
+#include "torch/ops/destination.h"
 #include "torch/ops/scan.h"
 #include "torch/tracking.h"
 
@@ -152,6 +154,9 @@ OneIndex as_one_index(const Tensor& input, const Indices& indices, const CheckCo
   }
   const at::IntArrayRef broadcast = C10_AS_INTARRAYREF_SLOW(shape);
   const Tensor scanned = values_to_scan(input, parts, broadcast, values, one.indexing, check);
+  // A derivative would use the index again, on a tensor with other strides.
+  one.indexing.counts_steps = values.defined() && are_untracked({input, values}) && is_writable_by_kernel(input) &&
+                              kernels::needs_steps(input, one.indexing);
   one.index = kernels::flatten_subscripts(input, parts, broadcast, scanned, one.indexing, check);
   one.has_scanned_values = scanned.defined();
   return one;

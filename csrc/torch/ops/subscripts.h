@@ -30,7 +30,8 @@ struct OneIndex {
   bool has_scanned_values = false;
 };
 
-// `values` are about to be written in place. Where it saves a launch, they are scanned along with the indices.
+// `values` are about to be written in place. Where it saves a launch, they are scanned along with the indices, and
+// the index counts steps through the memory of `input`.
 OneIndex as_one_index(const Tensor& input, const Indices& indices, const CheckConfig& check, const Tensor& values = {});
 
 }  // namespace safeops::ops::subscripts
