@@ -44,14 +44,18 @@ def build_for_cpu(folder: Path, flags: Sequence[str] = ()) -> None:
     package.build(folder / package.FOLDER, [Torch.installed()], None, [], folder, kernel_flags, ["-O0", *common])
 
 
-def sanitizer_environment() -> dict[str, str]:
-    """Python is not built with ASan, so its runtime has to be loaded first, and with it what it intercepts."""
+def preloaded(runtime: str) -> str:
+    """Python is built with no sanitizer, so the runtime has to be loaded first, and with it what it intercepts."""
 
     def path_of(library: str) -> str:
         return subprocess.check_output([*host_compiler(), f"-print-file-name={library}"], text=True).strip()
 
+    return f"{path_of(runtime)} {path_of('libstdc++.so')}"
+
+
+def sanitizer_environment() -> dict[str, str]:
     return {
-        "LD_PRELOAD": f"{path_of('libasan.so')} {path_of('libstdc++.so')}",
+        "LD_PRELOAD": preloaded("libasan.so"),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:quarantine_size_mb=16",
         "UBSAN_OPTIONS": "print_stacktrace=1",
     }

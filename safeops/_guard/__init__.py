@@ -25,6 +25,8 @@ def guard(
     It covers indexing ops, losses, samplers and other ops that trust their data, in compiled code too. It takes the
     options of `configure`. With `finite="auto"`, it looks for NaN and infinity only in embedding lookups.
 
+    A process's first guard changes torch's dispatcher, so enter it while no other thread is running torch's ops.
+
     Args:
         scope: `"process"` covers every thread. With `"thread"`, the block and its faults belong to this thread or
             asyncio task alone.
