@@ -84,17 +84,22 @@ def watch_this_process() -> None:
 
 @contextlib.contextmanager
 def _watching(model: Module | None, scaler: torch.amp.GradScaler | None, is_own: bool) -> Iterator[None]:
+    watch = Watch(model, scaler)
     with contextlib.ExitStack() as stack:
-        _open(stack, Watch(model, scaler), is_own)
-        try:
-            yield
-        except Exception as error:
-            _note_birthplace(error)
-            raise
-        except SystemExit as stop:
-            if stop.code:
-                _explain_exit()
-            raise
+        _open(stack, watch, is_own)
+        # Not on the stack, which would keep a fault from its end in a cycle, and with it the caller's tensors.
+        with blocks.scoped(True, checks=True, watch=watch) if is_own else contextlib.nullcontext():
+            if model is not None and (own := session.current()):
+                own.watched(model)  # which notes what its buffers hold now
+            try:
+                yield
+            except Exception as error:
+                _note_birthplace(error)
+                raise
+            except SystemExit as stop:
+                if stop.code:
+                    _explain_exit()
+                raise
     if not is_own:
         blocks.check_the_process()  # not while another exception is on its way out: the fault then stays pending
 
@@ -116,13 +121,9 @@ def _open(stack: contextlib.ExitStack, watch: Watch, is_own: bool) -> None:
     else:
         stack.enter_context(_sharing(id(model), lambda own: hooks.see_model(own, model)))
     stack.callback(watch.end)
-    if is_own:
-        stack.enter_context(blocks.scoped(True, checks=True, watch=watch))
-    else:
+    if not is_own:
         watch.begin_everywhere()
         stack.callback(deferred.settle)
-    if model is not None and (own := session.current()):
-        own.watched(model)  # which notes what its buffers hold now
 
 
 @contextlib.contextmanager

@@ -77,6 +77,32 @@ def test_a_caught_fault_lets_go_of_the_batch_without_the_collector(raiser, devic
         gc.enable()
 
 
+@pytest.mark.parametrize("scope", ["process", "thread"])
+@pytest.mark.parametrize("mode", ["raise", "defer"])
+@pytest.mark.parametrize("block", [safeops.options, safeops.guard, safeops.watch], ids=lambda block: block.__name__)
+def test_a_fault_that_leaves_a_block_holds_no_tensor_once_it_is_handled(block, mode, scope, device):
+    references = []
+
+    def serve():
+        request = torch.tensor([7], device=device)
+        references.append(weakref.ref(request))
+        with block(scope=scope):
+            safeops.gather(request, 0, request, on_fault=mode)
+
+    def is_freed():
+        with contextlib.suppress(safeops.OutOfBoundsError):
+            serve()
+            pytest.fail("no fault")
+        return references[-1]() is None
+
+    is_freed()  # torch's lazy imports keep their callers' frames in cycles
+    gc.disable()
+    try:
+        assert is_freed()
+    finally:
+        gc.enable()
+
+
 @contextlib.contextmanager
 def little_memory_left(device):
     if device == "cuda":
