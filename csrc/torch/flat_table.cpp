@@ -79,8 +79,7 @@ FlatTable::FlatTable(const Tensor& table, const Tensor& index, const Indexing& i
   const int64_t size = c10::multiply_integers(sizes);
   if (const auto stride = table.numel() == 0 ? 1 : merged_stride(sizes, strides)) {
     replace_span(size, *stride);
-  } else if (is_written || indexing.counts_steps ||
-             (size / kLeastElementsPerIndexToStep > index.numel() && are_nested(sizes, strides))) {
+  } else if (is_written || (size / kLeastElementsPerIndexToStep > index.numel() && are_nested(sizes, strides))) {
     step_through_memory();
   } else {
     copy_ = table.flatten(indexing.dim, indexing.dim + indexing.span - 1);

@@ -31,8 +31,7 @@ struct Indexing {
   std::string dense_axes{};
   bool wraps = false;  // negative indices count from the end
   int64_t span = 1;    // by slice only: the index counts through this many dimensions, as if they were flattened
-  // The index has been checked, and counts steps through one table's memory. Only a kernel may be given it, with that
-  // table.
+  // The index has been checked, and counts steps through one table's memory. It serves only to write that table.
   bool counts_steps = false;
 
   bool is_by_element() const { return batch_dims == kByElement; }

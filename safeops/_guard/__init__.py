@@ -47,7 +47,8 @@ def guard(
 def enable(*, on_fault: OnFault | None = None, finite: Finite | None = None, save_to: blocks.Folder = None) -> None:
     """Turns the guard on for every thread, as `guard` does, until `disable()`.
 
-    It takes the options of `configure`. A second call replaces the first one's options.
+    It takes the options of `configure`. A second call replaces the first one's options. Make the first one before other
+    threads run torch's ops, since it changes torch's dispatcher.
 
     Raises:
         ValueError: An option has a value that is not known.

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.slow
 
 # Neither torch nor libc is instrumented, so the sanitizer misses the atomics that order their frees.
 UNSEEN_ORDERS = ("c10::weak_intrusive_ptr<c10::StorageImpl*::reset_", "_dl_deallocate_tls")
+# Python's collector may free another thread's graph, and then both accesses are inside torch.
+UNSEEN_ORDERS += ("torch::autograd::Node::release_resources",)
 
 
 def sanitized(command, options="", **keywords):
@@ -56,6 +58,9 @@ def test_no_race_under_torch(tmp_path):
     planted = run("planted_race").stderr
     assert "ThreadSanitizer: data race" in planted
     assert "safeops::cpu::" in planted
-    for case in ("own_blocks", "shared_blocks"):
+    # That race is in the kernels' library. The guard and watch are in the binding, which has flags of its own.
+    (binding,) = tmp_path.glob("safeops/_lib/*/_C*.so")
+    assert b"__tsan_write8" in binding.read_bytes()
+    for case in ("own_blocks", "faults", "shared_blocks"):
         result = run(case)
         assert (result.returncode, result.stderr) == (0, ""), result.stderr

@@ -39,11 +39,13 @@ def nan_in_a_watch(table, ids, turn):
 
 
 def blocks_for_the_process(table, ids, turn):
-    with (
-        safeops.guard(on_fault=("raise", "defer")[turn % 2]),
-        safeops.watch() if turn % 3 else contextlib.nullcontext(),
-    ):
+    """Another thread's block may decide the mode, so the fault is kept by a block of this thread's."""
+    watch = safeops.watch() if turn % 3 else contextlib.nullcontext()
+    with safeops.guard(on_fault=("raise", "defer")[turn % 2]), watch:
         train(table, ids)
+        with safeops.collect(scope="thread") as faults:
+            table[ids + BAD_ID]
+    assert [fault.value for fault in faults] == [BAD_ID], faults
 
 
 def steps_in_a_watch(table, ids, turn):
@@ -58,6 +60,12 @@ def deferred_fault(table, ids, turn):
     with safeops.options(on_fault="defer", scope="thread"):
         safeops.embedding(ids + BAD_ID, table).sum().backward()
         assert fault_of(safeops.check).value == BAD_ID
+
+
+def raised_fault(table, ids, turn):
+    with safeops.guard(on_fault="raise", scope="thread"):
+        train(table, ids)
+        assert fault_of(F.embedding, ids + BAD_ID + turn, table).value == BAD_ID + turn
 
 
 def no_block(table, ids, turn):
@@ -80,7 +88,8 @@ def crowd(*roles):
 
 
 CASES = {
-    "own_blocks": lambda: crowd(fault_in_a_block, nan_in_a_watch, steps_in_a_watch, deferred_fault, no_block),
+    "own_blocks": lambda: crowd(fault_in_a_block, nan_in_a_watch, steps_in_a_watch, no_block),
+    "faults": lambda: crowd(deferred_fault, raised_fault, fault_in_a_block, nan_in_a_watch),
     "shared_blocks": lambda: crowd(blocks_for_the_process, no_block),
     "planted_race": lambda: crowd(planted_race),
 }
