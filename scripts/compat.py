@@ -40,6 +40,7 @@ WHEELS = ROOT / "build" / "compat"
 LEFT_OUT = [
     *(f"packaging/test_{name}.py" for name in ("building", "install", "wheels", "workflow")),
     "kernels/test_machine_code.py",
+    "faults/test_races.py",
 ]
 PYTEST = ["-q", "-m", "not slow"]
 
